@@ -1,0 +1,3 @@
+//! Text generation on dlkern.
+
+fn main() {}

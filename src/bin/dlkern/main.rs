@@ -1,0 +1,3 @@
+//! The `dlkern` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Opening shared libraries and checking their symbols.

@@ -1,0 +1,1 @@
+//! The only calls to the system loader.
