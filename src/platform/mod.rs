@@ -1,1 +1,62 @@
-//! The only calls to the system loader.
+//! The only calls into the system's dynamic loader. The platform is chosen here, once.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+cfg_if::cfg_if! {
+    if #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))] {
+        mod unsupported;
+        pub(crate) use unsupported::*;
+    } else if #[cfg(all(target_os = "linux", not(target_feature = "crt-static")))] {
+        mod ld_cache;
+        mod linux;
+        mod unix;
+        pub(crate) use {linux::*, unix::*};
+    } else if #[cfg(target_os = "macos")] {
+        mod macos;
+        mod unix;
+        pub(crate) use {macos::*, unix::*};
+    } else {
+        mod unsupported;
+        pub(crate) use unsupported::*;
+    }
+}
+
+/// What `dlopen` returned. Libraries are never unloaded, so it stays valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(usize);
+
+/// A library or program as it lies in this process.
+#[derive(Clone, Debug)]
+pub(crate) struct Image {
+    pub path: PathBuf,
+    /// What to add to an address in the file to get the address in memory.
+    pub base: usize,
+    /// ELF: the program headers. Mach-O: the header and the load commands.
+    pub headers: Vec<u8>,
+}
+
+/// Tells one version of a file from the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FileId {
+    device_and_inode: (u64, u64),
+    len: u64,
+    modified: Option<SystemTime>,
+}
+
+/// One step of the system's search for a library.
+#[derive(Clone, Debug)]
+#[allow(dead_code, reason = "each platform builds only its own steps")]
+pub(crate) enum Step {
+    Folder(PathBuf),
+    /// glibc's `/etc/ld.so.cache`.
+    Cache,
+}
+
+/// The folders that a variable lists. An empty entry does not stand for the working directory.
+pub(crate) fn folders_in(variable: &str) -> Vec<PathBuf> {
+    let value = std::env::var_os(variable).filter(|_| !is_privileged());
+    std::env::split_paths(&value.unwrap_or_default())
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .collect()
+}

@@ -1,0 +1,152 @@
+//! Where a library's name is looked for.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::{Attempt, Error, FileProblem};
+use crate::platform::{self, Step};
+
+const VARIABLE: &str = "DLKERN_LIBRARY_PATH";
+
+/// The order in which a name is looked for. `Display` prints it, a step a line.
+///
+/// 1. the folders given to [`before`](Self::before);
+/// 2. the folders in `DLKERN_LIBRARY_PATH`;
+/// 3. the system's own order;
+/// 4. the folders given to [`after`](Self::after).
+///
+/// A name with a slash is a path, and is not searched for.
+#[derive(Clone, Debug, Default)]
+pub struct Search {
+    before: Vec<PathBuf>,
+    after: Vec<PathBuf>,
+}
+
+impl Search {
+    /// The default order.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a folder to search before the environment's and the system's.
+    #[must_use]
+    pub fn before(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.before.push(folder.into());
+        self
+    }
+
+    /// Adds a folder to search when all others have failed.
+    #[must_use]
+    pub fn after(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.after.push(folder.into());
+        self
+    }
+
+    /// Each step, and who asked for it.
+    fn steps(&self) -> Vec<(Step, &'static str)> {
+        let folders = |list: Vec<PathBuf>, source| {
+            list.into_iter()
+                .map(move |folder| (Step::Folder(folder), source))
+        };
+        folders(self.before.clone(), "program")
+            .chain(folders(platform::folders_in(VARIABLE), VARIABLE))
+            .chain(
+                platform::search_order()
+                    .into_iter()
+                    .map(|step| (step, "system")),
+            )
+            .chain(folders(self.after.clone(), "program"))
+            .collect()
+    }
+
+    /// The absolute paths that `name` may have, in order, whether they exist or not.
+    pub fn candidates(&self, name: impl AsRef<OsStr>) -> Vec<PathBuf> {
+        let name = name.as_ref();
+        if is_path(name) {
+            return vec![absolute(name.as_ref())];
+        }
+        expand(self.steps().into_iter().map(|(step, _)| step), name)
+    }
+
+    /// The first candidate that `open` accepts. One that it finds unloadable is noted and passed
+    /// over; any other error ends the search.
+    pub fn find<T>(
+        &self,
+        name: impl AsRef<OsStr>,
+        mut open: impl FnMut(&Path) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let name = name.as_ref();
+        let text = || name.to_string_lossy().into_owned();
+        if name.is_empty() || name.as_encoded_bytes().contains(&0) {
+            return Err(Error::InvalidName { name: text() });
+        }
+        let mut tried = Vec::new();
+        for path in self.candidates(name) {
+            match open(&path) {
+                Err(Error::Unloadable { problem, .. }) => {
+                    // A later candidate would stand in for a library that this process is using.
+                    let stop = problem == FileProblem::Replaced;
+                    if problem != FileProblem::NotFound {
+                        log::warn!("cannot load {}: {problem}", path.display());
+                    }
+                    tried.push(Attempt { path, problem });
+                    if stop {
+                        break;
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+        let found = tried
+            .iter()
+            .find(|attempt| attempt.problem != FileProblem::NotFound);
+        Err(match found.cloned() {
+            Some(Attempt { path, problem }) => Error::Unloadable {
+                path,
+                problem,
+                tried,
+            },
+            None => Error::NotFound {
+                name: text(),
+                tried,
+            },
+        })
+    }
+}
+
+impl fmt::Display for Search {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.steps()
+            .iter()
+            .try_for_each(|(step, source)| match step {
+                Step::Folder(folder) => writeln!(f, "{} ({source})", folder.display()),
+                Step::Cache => writeln!(f, "/etc/ld.so.cache ({source})"),
+            })
+    }
+}
+
+pub(super) fn is_path(name: &OsStr) -> bool {
+    name.as_encoded_bytes()
+        .iter()
+        .any(|&byte| std::path::is_separator(byte.into()))
+}
+
+/// `dlopen` only ever gets absolute paths: given another, macOS tries the working directory.
+pub(super) fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.into())
+}
+
+/// The paths of `name` along `steps`, each once.
+pub(super) fn expand(steps: impl Iterator<Item = Step>, name: &OsStr) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for path in steps.flat_map(|step| match step {
+        Step::Folder(folder) => vec![absolute(&folder.join(name))],
+        Step::Cache => platform::cached_paths(name),
+    }) {
+        if !paths.contains(&path) {
+            paths.push(path);
+        }
+    }
+    paths
+}

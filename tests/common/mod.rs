@@ -1,0 +1,168 @@
+//! What the test binaries share: visible skips, fixture libraries and child processes.
+//!
+//! When the tests run under an emulator, cargo's own `CARGO_TARGET_<TRIPLE>_RUNNER` and
+//! `_LINKER` variables also say how to run and to build things for that target.
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::env::consts::{ARCH, DLL_PREFIX, DLL_SUFFIX};
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+fn test_name() -> String {
+    std::thread::current().name().unwrap_or("a test").to_owned()
+}
+
+/// Says that this test is not checking anything, and why. Under `CI=true` that is a failure.
+pub fn skip(why: &str) {
+    assert!(
+        std::env::var("CI").as_deref() != Ok("true"),
+        "cannot skip under CI=true: {why}"
+    );
+    // Written directly, since the harness hides what `eprintln!` prints in a passing test.
+    writeln!(std::io::stderr(), "SKIPPED {}: {why}", test_name()).unwrap();
+}
+
+/// Whether a program can be started.
+pub fn have(tool: &str) -> bool {
+    Command::new(tool)
+        .arg("--version")
+        .stdin(Stdio::null())
+        .output()
+        .is_ok()
+}
+
+/// The target that the tests were built for.
+pub fn target() -> String {
+    let system = match () {
+        () if cfg!(target_os = "macos") => "apple-darwin",
+        () if cfg!(target_env = "musl") => "unknown-linux-musl",
+        () => "unknown-linux-gnu",
+    };
+    format!("{ARCH}-{system}")
+}
+
+fn target_setting(key: &str) -> Option<String> {
+    let target = target().to_uppercase().replace('-', "_");
+    std::env::var(format!("CARGO_TARGET_{target}_{key}")).ok()
+}
+
+/// A command for a program that was built for the tests' own target.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let runner = target_setting("RUNNER").unwrap_or_default();
+    let mut words = runner
+        .split_whitespace()
+        .map(OsStr::new)
+        .chain([program.as_ref()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+/// Runs a command that must succeed, and returns its standard output.
+pub fn run(command: &mut Command) -> String {
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{stdout}{stderr}",
+        output.status
+    );
+    stdout.into_owned()
+}
+
+/// Runs `body` in a fresh process, for tests of process-wide state. The child runs the calling
+/// test again from its start, so work that only the parent should do belongs in `prepare`.
+pub fn in_child(prepare: impl FnOnce(&mut Command), body: impl FnOnce()) {
+    const MARK: &str = "DLKERN_TEST_CHILD";
+    if std::env::var_os(MARK).is_some() {
+        return body();
+    }
+    let mut child = command(std::env::current_exe().unwrap());
+    child
+        .args([&test_name(), "--exact", "--include-ignored", "--nocapture"])
+        .env(MARK, "1");
+    prepare(&mut child);
+    let output = run(&mut child);
+    assert!(
+        output.contains("1 passed"),
+        "the child ran no test:\n{output}"
+    );
+}
+
+/// rustc, set up for the tests' own target.
+pub fn rustc() -> Command {
+    let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
+    rustc.args(["--edition=2024", "--target", &target()]);
+    rustc.args(target_setting("LINKER").map(|linker| format!("-Clinker={linker}")));
+    rustc
+}
+
+/// A temporary folder to build libraries in.
+pub struct Fixtures(tempfile::TempDir);
+
+impl Fixtures {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Writes a file, and the folders that lead to it.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.dir().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(&path, contents).unwrap();
+        path
+    }
+
+    /// The path of library `name`: `libname.so` or `libname.dylib`.
+    pub fn library(&self, name: &str) -> PathBuf {
+        self.dir().join(format!("{DLL_PREFIX}{name}{DLL_SUFFIX}"))
+    }
+
+    /// Builds library `name` from Rust.
+    pub fn rust(&self, name: &str, source: &str) -> PathBuf {
+        self.rust_with(name, source, &[])
+    }
+
+    /// Builds library `name` from Rust, with more arguments for rustc.
+    pub fn rust_with(&self, name: &str, source: &str, flags: &[&str]) -> PathBuf {
+        let (source, library) = (
+            self.write(&format!("{name}.rs"), source),
+            self.library(name),
+        );
+        let usual = [
+            "--crate-type=cdylib",
+            "-Cpanic=abort",
+            "-Cstrip=debuginfo",
+            "-o",
+        ];
+        run(rustc().arg(source).args(usual).arg(&library).args(flags));
+        library
+    }
+
+    /// Builds library `name` from C. Without a C compiler, skips the test and returns `None`.
+    pub fn c(&self, name: &str, source: &str, flags: &[&str]) -> Option<PathBuf> {
+        let cc = target_setting("LINKER").unwrap_or("cc".into());
+        if !have(&cc) {
+            skip("it needs a C compiler");
+            return None;
+        }
+        let (source, library) = (self.write(&format!("{name}.c"), source), self.library(name));
+        let mut cc = Command::new(cc);
+        run(cc
+            .args(["-shared", "-fPIC", "-O1"])
+            .arg(source)
+            .arg("-o")
+            .arg(&library)
+            .args(flags));
+        Some(library)
+    }
+}
