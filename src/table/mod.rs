@@ -3,6 +3,7 @@
 //! [`kernel_table!`](crate::kernel_table) declares a table, and [`Table`] binds it.
 //! [`export_kernels!`](crate::export_kernels) is the other side: it writes a library.
 
+mod header;
 mod kernel_library;
 mod launchers;
 #[doc(hidden)]
@@ -13,6 +14,7 @@ mod report;
 use std::ffi::{OsStr, c_void};
 use std::path::Path;
 
+pub use header::c_header;
 pub use kernel_library::KernelLibrary;
 pub use launchers::Launchers;
 pub use macros::PANICKED;

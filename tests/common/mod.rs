@@ -21,7 +21,8 @@ pub fn skip(why: &str) {
         "cannot skip under CI=true: {why}"
     );
     // Written directly, since the harness hides what `eprintln!` prints in a passing test.
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", test_name()).unwrap();
+    let line = format!("SKIPPED {}: {why}\n", test_name());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Whether a program can be started.
@@ -164,5 +165,44 @@ impl Fixtures {
             .arg(&library)
             .args(flags));
         Some(library)
+    }
+}
+
+/// Cargo, building for the tests' own target in a folder of its own. Returns it with the folder
+/// that products land in, and a lock to hold until they have been used or copied.
+pub fn cargo(subcommand: &str) -> (Command, PathBuf, std::fs::File) {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("nested");
+    std::fs::create_dir_all(&folder).unwrap();
+    let lock = std::fs::File::create(folder.join("lock")).unwrap();
+    lock.lock().unwrap();
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
+    cargo
+        .args([
+            subcommand,
+            "--offline",
+            "--target",
+            &target(),
+            "--target-dir",
+        ])
+        .arg(&folder);
+    cargo.args([
+        "--config=profile.dev.debug=false",
+        "--config=profile.dev.package.dlkern.opt-level=0",
+    ]);
+    // Any dependency that compiled C would fail.
+    cargo.env("CC", "/bin/false").env("CXX", "/bin/false");
+    (cargo, folder.join(target()).join("debug"), lock)
+}
+
+impl Fixtures {
+    /// Builds the example kernel library as `name`, without the launchers in `omit`.
+    pub fn cpu_kernels(&self, name: &str, omit: &[&str]) -> PathBuf {
+        let (mut cargo, products, _lock) = cargo("rustc");
+        cargo.args(["-p", "cpu-kernels", "--"]);
+        run(cargo.args(omit.iter().map(|symbol| format!("--cfg=omit=\"{symbol}\""))));
+        let built = products.join(format!("{DLL_PREFIX}kernels{DLL_SUFFIX}"));
+        std::fs::copy(built, self.library(name)).unwrap();
+        self.library(name)
     }
 }

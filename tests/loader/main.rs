@@ -1,0 +1,31 @@
+//! The loader, the trampolines and the tables, against libraries that each test builds.
+#![cfg(unix)]
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "the tests open only their own fixtures"
+)]
+
+#[path = "../common/mod.rs"]
+mod common;
+
+cfg_if::cfg_if! {
+    if #[cfg(target_feature = "crt-static")] {
+        mod unsupported;
+    } else {
+        #[cfg(target_os = "linux")]
+        mod apple;
+        mod calls;
+        #[cfg(target_os = "linux")]
+        mod elf;
+        mod files;
+        #[cfg(feature = "cli")]
+        mod inspect;
+        mod macho;
+        mod manifests;
+        mod search;
+        mod signatures;
+        mod support;
+        mod symbols;
+        mod tables;
+    }
+}

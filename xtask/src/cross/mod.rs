@@ -1,0 +1,205 @@
+//! `cross`: proves the other targets on an x86-64 Debian machine.
+
+mod toolchain;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use goblin::mach::MachO;
+use goblin::mach::constants::{S_MOD_INIT_FUNC_POINTERS, SECTION_TYPE};
+
+use crate::shell::{self, output, root, run};
+use toolchain::{LINUX_ARM64, LINUX_X86_64, MACOS, Toolchain, WINDOWS, variable};
+
+/// For code that is linked but hardly run.
+const QUICK: [&str; 2] = [
+    "--config=profile.dev.package.dlkern.opt-level=0",
+    "--config=profile.dev.debug=false",
+];
+
+/// Tests of the build machine, not of the target.
+const HOST_ONLY: [&str; 3] = [
+    "--skip=does_not_compile",
+    "--skip=systems_cache",
+    "--skip=cpu_only",
+];
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Check {
+    /// Link the library, command and tests for both Macs; run Apple's trampolines.
+    Macos,
+    /// Run the tests under qemu, with and without the dot-product extensions.
+    Arm64,
+    /// Run the tests of the ops on a processor without AVX2.
+    OldX86,
+    /// `cargo check` for Windows.
+    Windows,
+    /// Run a static executable: no loading, but a working CPU.
+    Static,
+    /// actionlint on the GitHub workflow.
+    Workflow,
+}
+
+/// Runs these checks, or all of them.
+pub fn run_checks(checks: &[Check]) -> Result<()> {
+    let toolchain = Toolchain::install()?;
+    for check in if checks.is_empty() {
+        Check::value_variants()
+    } else {
+        checks
+    } {
+        let start = Instant::now();
+        match check {
+            Check::Macos => macos(&toolchain),
+            Check::Arm64 => arm64(&toolchain),
+            Check::OldX86 => old_x86(),
+            Check::Windows => run(toolchain.cargo("check", WINDOWS).arg("--features=cli")),
+            Check::Static => static_executable(&toolchain),
+            Check::Workflow => workflow(),
+        }
+        .with_context(|| format!("the {check:?} check failed"))?;
+        eprintln!("cross: {check:?} passed in {:.0?}", start.elapsed());
+    }
+    Ok(())
+}
+
+/// Runs tests, and fails if a filter has left none.
+fn test(cargo: &mut Command) -> Result<()> {
+    let report = cargo.stderr(std::process::Stdio::inherit()).output()?;
+    let text = String::from_utf8_lossy(&report.stdout);
+    ensure!(report.status.success(), "{cargo:?} failed:\n{text}");
+    let results: Vec<&str> = text
+        .lines()
+        .filter(|line| line.starts_with("test result"))
+        .collect();
+    eprintln!("{}", results.join("\n"));
+    ensure!(
+        results.iter().any(|line| !line.contains(" 0 passed")),
+        "{cargo:?} ran no test"
+    );
+    Ok(())
+}
+
+fn arm64_tests(toolchain: &Toolchain, processor: &str) -> Command {
+    let mut cargo = toolchain.cargo("test", LINUX_ARM64);
+    let qemu = format!("qemu-aarch64 -cpu {processor} -L /usr/aarch64-linux-gnu");
+    cargo.env(variable(LINUX_ARM64, "RUNNER"), qemu);
+    cargo
+}
+
+fn host_tests() -> Command {
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--features=cli"]);
+    cargo
+}
+
+fn arm64(toolchain: &Toolchain) -> Result<()> {
+    // Emulated pointer authentication is slow, and no test needs it.
+    let newest = [
+        "--lib",
+        "--test=loader",
+        "--test=routes",
+        "--test=ops",
+        "--",
+    ];
+    test(
+        arm64_tests(toolchain, "max,pauth=off")
+            .args(newest)
+            .args(HOST_ONLY),
+    )?;
+    test(arm64_tests(toolchain, "cortex-a53").args(["--lib", "--test=ops"]))
+}
+
+fn old_x86() -> Result<()> {
+    let mut cargo = host_tests();
+    cargo.env(variable(LINUX_X86_64, "RUNNER"), "qemu-x86_64 -cpu Nehalem");
+    test(cargo.args(["--lib", "--test=ops"]))
+}
+
+fn macos(toolchain: &Toolchain) -> Result<()> {
+    for target in MACOS {
+        let all = [
+            "--features=cli",
+            "-p=dlkern",
+            "-p=cpu-kernels",
+            "--lib",
+            "--bins",
+            "--tests",
+        ];
+        run(toolchain.cargo("build", target).args(QUICK).args(all))?;
+        for product in ["dlkern", "libkernels.dylib"] {
+            let path = Toolchain::build_dir()
+                .join(target)
+                .join("debug")
+                .join(product);
+            check_macho(&path).with_context(|| path.display().to_string())?;
+        }
+    }
+    for mut cargo in [host_tests(), arm64_tests(toolchain, "cortex-a53")] {
+        toolchain.lend(&mut cargo);
+        test(cargo.args(["--test=loader", "--", "--ignored", "apple::"]))?;
+    }
+    Ok(())
+}
+
+/// Nothing may run at start-up, and no GPU library may be linked.
+fn check_macho(path: &Path) -> Result<()> {
+    const S_INIT_FUNC_OFFSETS: u32 = 0x16;
+    let bytes = fs::read(path)?;
+    let macho = MachO::parse(&bytes, 0)?;
+    for section in macho.segments.sections().flatten() {
+        let (section, _) = section?;
+        let initialises = matches!(
+            section.flags & SECTION_TYPE,
+            S_MOD_INIT_FUNC_POINTERS | S_INIT_FUNC_OFFSETS
+        );
+        ensure!(!initialises, "it has initialisers, in {}", section.name()?);
+    }
+    // The first is the file itself.
+    let linked = &macho.libs[1..];
+    let allowed = ["/usr/lib/libSystem.B.dylib", "/usr/lib/libiconv.2.dylib"];
+    ensure!(
+        linked.contains(&allowed[0]) && linked.iter().all(|l| allowed.contains(l)),
+        "it links {linked:?}"
+    );
+    Ok(())
+}
+
+fn static_executable(toolchain: &Toolchain) -> Result<()> {
+    let cargo = |subcommand| {
+        let mut cargo = toolchain.cargo(subcommand, LINUX_X86_64);
+        cargo.env(
+            variable(LINUX_X86_64, "RUSTFLAGS"),
+            "-Ctarget-feature=+crt-static",
+        );
+        cargo.args(QUICK).arg("--features=cli");
+        cargo
+    };
+    test(cargo("test").arg("--test=loader"))?;
+    let doctor = Toolchain::build_dir()
+        .join(LINUX_X86_64)
+        .join("debug/dlkern");
+    let report = output(Command::new(doctor).args(["doctor", "--json"]))?;
+    let report: serde_json::Value = serde_json::from_str(&report)?;
+    let backends = report["backends"]
+        .as_array()
+        .context("doctor lists no back ends")?;
+    let unsupported = backends
+        .iter()
+        .filter(|backend| backend["reason"] == "unsupported_platform");
+    let cpu_works = report["selected"] == "cpu" && report["self_test"]["passed"] == true;
+    ensure!(
+        unsupported.count() == 2 && cpu_works,
+        "doctor says {report:#}"
+    );
+    Ok(())
+}
+
+fn workflow() -> Result<()> {
+    let actionlint = shell::conda("actionlint", &["actionlint"])?.join("bin/actionlint");
+    run(Command::new(actionlint).arg(root().join(".github/workflows/ci.yml")))
+}
