@@ -2,7 +2,7 @@
 //!
 //! glibc maps a truncated dependency as blindly as a truncated library. dyld checks for itself.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::{Error, FileProblem, Format, LibraryFile, search};
@@ -17,7 +17,7 @@ pub(super) unsafe fn check(library: &LibraryFile) -> Result<(), FileProblem> {
     if library.format() != Format::Elf {
         return Ok(());
     }
-    let mut seen = HashSet::new();
+    let mut seen = BTreeSet::new();
     let mut pending = vec![(library.clone(), Vec::new())];
     while let Some((file, inherited)) = pending.pop() {
         for name in file.dependencies() {

@@ -1,7 +1,7 @@
 //! A loaded library.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::{CStr, OsStr};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -10,11 +10,11 @@ use super::{
     Error, FileProblem, LibraryFile, Origin, Search, Symbol, SymbolError, SymbolProblem,
     dependencies, ensure_supported,
 };
-use crate::platform::{self, FileId, Handle, Image};
+use crate::platform::{self, Handle, Image};
 
-/// The version of the file behind each handle that we have had. Given a path that it has seen,
-/// `dlopen` returns the old code without a look at the disk.
-static LOADED: Mutex<Vec<(Handle, FileId)>> = Mutex::new(Vec::new());
+/// The file behind each handle that we have had. Given a path that it has seen, `dlopen` returns
+/// the old code without a look at the disk. Like the library, its file stays mapped.
+static LOADED: Mutex<Vec<(Handle, LibraryFile)>> = Mutex::new(Vec::new());
 
 /// A shared library that has passed its checks and is loaded.
 ///
@@ -80,7 +80,7 @@ impl Library {
         let path = file.shared_path();
         let fail = |problem| Error::unloadable(&path, problem);
         let refuse = |message: String| fail(FileProblem::Refused(message));
-        let id = file.id().ok_or_else(|| fail(FileProblem::NotFound))?;
+        file.id().ok_or_else(|| fail(FileProblem::NotFound))?;
         file.check_host().map_err(fail)?;
         if let Some(word) = platform::expanded_word(&path) {
             return Err(refuse(format!(
@@ -95,7 +95,7 @@ impl Library {
         let image = platform::image_of(handle)
             .ok_or_else(|| refuse("it is not among the loaded images".into()))?;
         // The first test also catches a version that other code in this process has loaded.
-        if !file.is_source_of(&image) || !is_first_version(handle, id) {
+        if !file.is_source_of(&image) || !is_first_version(handle, &file) {
             return Err(fail(FileProblem::Replaced));
         }
         Ok(Self::new(path, handle, &image, Some(file)))
@@ -114,9 +114,7 @@ impl Library {
         // SAFETY: the caller's promise.
         let file = unsafe { LibraryFile::open(&image.path) }.ok();
         // An upgrade may have replaced the file, which then says nothing about the loaded code.
-        let file = file.filter(|file| {
-            file.is_source_of(&image) && file.id().is_some_and(|id| is_first_version(handle, id))
-        });
+        let file = file.filter(|file| file.is_source_of(&image) && is_first_version(handle, file));
         Some(Self::new(image.path.as_path().into(), handle, &image, file))
     }
 
@@ -217,12 +215,12 @@ impl Library {
 }
 
 /// Notes which version of its file a handle stands for; false if it was another before.
-fn is_first_version(handle: Handle, id: FileId) -> bool {
+fn is_first_version(handle: Handle, file: &LibraryFile) -> bool {
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
     match loaded.iter().find(|(known, _)| *known == handle) {
-        Some((_, first)) => *first == id,
+        Some((_, first)) => first.id() == file.id(),
         None => {
-            loaded.push((handle, id));
+            loaded.push((handle, file.clone()));
             true
         }
     }
@@ -231,13 +229,12 @@ fn is_first_version(handle: Handle, id: FileId) -> bool {
 /// Lends `name` as a C string, without an allocation for a name of ordinary length.
 fn with_c_string<T>(name: &str, lend: impl FnOnce(&CStr) -> T) -> Result<T, SymbolProblem> {
     file::check_name(name)?;
-    let mut buffer = [0; 128];
-    let lent = match buffer.get_mut(..=name.len()) {
-        Some(short) => {
-            short[..name.len()].copy_from_slice(name.as_bytes());
-            CStr::from_bytes_with_nul(short).ok().map(lend)
-        }
-        None => CString::new(name).ok().map(|long| lend(&long)),
-    };
-    lent.ok_or(SymbolProblem::InvalidName)
+    let (mut short, mut long) = ([0; 64], Vec::new());
+    let buffer = short.get_mut(..=name.len()).unwrap_or_else(|| {
+        long.resize(name.len() + 1, 0);
+        &mut long
+    });
+    buffer[..name.len()].copy_from_slice(name.as_bytes());
+    // SAFETY: the name holds no NUL, and the buffer's last byte is one.
+    Ok(lend(unsafe { CStr::from_bytes_with_nul_unchecked(buffer) }))
 }

@@ -134,6 +134,9 @@ pub(super) fn is_path(name: &OsStr) -> bool {
 
 /// `dlopen` only ever gets absolute paths: given another, macOS tries the working directory.
 pub(super) fn absolute(path: &Path) -> PathBuf {
+    if path.is_absolute() {
+        return path.into();
+    }
     std::path::absolute(path).unwrap_or_else(|_| path.into())
 }
 

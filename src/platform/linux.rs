@@ -146,8 +146,8 @@ pub(crate) fn may_lack_file(_: &Path) -> bool {
 
 /// The word in `path` that `dlopen` would replace, and so load a file that we have not checked.
 pub(crate) fn expanded_word(path: &Path) -> Option<&'static str> {
-    let path = path.to_string_lossy();
-    path.split('$').skip(1).find_map(|rest| {
+    let parts = path.as_os_str().as_bytes().split(|&byte| byte == b'$');
+    parts.skip(1).map(String::from_utf8_lossy).find_map(|rest| {
         let is_part = |c: char| c.is_ascii_alphanumeric() || c == '_';
         let word = rest.trim_start_matches('{').split(|c| !is_part(c)).next()?;
         ["$ORIGIN", "$LIB", "$PLATFORM"]

@@ -74,9 +74,9 @@ pub fn run(folder: &Path) {
         let function = Function::new(symbol, &Signature::new(&types[..], Type::I64)).unwrap();
         let (values, (ffi_types, ffi_values)): (Vec<Value>, (Vec<_>, Vec<Arg>)) = (types.iter())
             .map(|of| match of {
-                Type::I64 => (1i64.into(), (middle::Type::i64(), Arg::new(&1i64))),
-                Type::I32 => (1i32.into(), (middle::Type::i32(), Arg::new(&1i32))),
-                _ => (1f32.into(), (middle::Type::f32(), Arg::new(&1f32))),
+                Type::I64 => (Value::from(1i64), (middle::Type::i64(), Arg::new(&1i64))),
+                Type::I32 => (Value::from(1i32), (middle::Type::i32(), Arg::new(&1i32))),
+                _ => (Value::from(1f32), (middle::Type::f32(), Arg::new(&1f32))),
             })
             .unzip();
         let (cif, code) = (

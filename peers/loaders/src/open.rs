@@ -24,12 +24,11 @@ pub fn child(side: &str, libraries: &[String]) {
             names
                 .iter()
                 .for_each(|name| _ = black_box(library.function(name).unwrap()));
-            std::mem::forget(library);
         } else {
             let library = unsafe { libloading::Library::new(path) }.unwrap();
             let get = |name: &str| *unsafe { library.get::<extern "C" fn()>(name) }.unwrap();
             names.iter().for_each(|name| _ = black_box(get(name)));
-            std::mem::forget(library);
+            std::mem::forget(library); // dropping it would unload it
         }
         microseconds = start.elapsed().as_secs_f64() * 1e6;
     }

@@ -8,7 +8,7 @@ use goblin::elf::header::*;
 use goblin::elf::program_header::{PT_DYNAMIC, PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::section_header::{SHN_ABS, SHN_UNDEF};
 use goblin::elf::sym::{STB_LOCAL, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STT_TLS};
-use goblin::elf::{ProgramHeader, SectionHeader, Sym, Symtab};
+use goblin::elf::{ProgramHeader, SectionHeader, Sym};
 use goblin::elf64::gnu_hash;
 use goblin::elf64::header::{Header, SIZEOF_EHDR};
 use goblin::elf64::program_header::SIZEOF_PHDR;
@@ -244,9 +244,18 @@ impl Layout {
     }
 
     /// Symbol `index`, if it is the definition of `name` that `dlsym` would take.
+    #[inline]
     fn matching(&self, bytes: &[u8], index: usize, name: &str) -> Option<Sym> {
+        // Read by hand: goblin's general reader would cost a third of a `dlsym`.
         let entry: [u8; SIZEOF_SYM] = element(&bytes[self.symbols.clone()], index)?;
-        let symbol = Symtab::parse(&entry, 0, 1, CTX).ok()?.get(0)?;
+        let symbol = Sym {
+            st_name: word(&entry, 0)? as usize,
+            st_info: entry[4],
+            st_other: entry[5],
+            st_shndx: u16::from_le_bytes([entry[6], entry[7]]).into(),
+            st_value: quad(&entry, 1)?,
+            st_size: quad(&entry, 2)?,
+        };
         // The top bit marks an older version of the symbol, kept for programs linked against it.
         let version = element(&bytes[self.versions.clone()], index).map_or(0, u16::from_le_bytes);
         let exported = symbol.st_shndx != SHN_UNDEF as usize

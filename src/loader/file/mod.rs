@@ -301,7 +301,7 @@ unsafe fn map(path: &Path) -> Result<(Contents, FileId), FileProblem> {
 }
 
 pub(super) fn check_name(name: &str) -> Result<(), SymbolProblem> {
-    match name.is_empty() || name.contains('\0') {
+    match name.is_empty() || name.bytes().fold(false, |nul, byte| nul | (byte == 0)) {
         true => Err(SymbolProblem::InvalidName),
         false => Ok(()),
     }
