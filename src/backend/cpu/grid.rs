@@ -1,0 +1,202 @@
+//! Walking operands of one shape and any strides as a set of matrices.
+
+use std::ops::Range;
+
+use super::Cpu;
+use super::rows::Rows;
+use super::simd::WIDE;
+use crate::Result;
+use crate::backend::Operand;
+use crate::data::{Dims, MAX_RANK, coalesce};
+
+/// The most elements of a row in one task of an elementwise kernel.
+const PIECE: usize = 64 * WIDE;
+
+/// The operands' leading axes, merged where possible. Its rows are numbered in row-major order.
+pub(super) struct Grid<const N: usize> {
+    first: [Rows; N],
+    lens: Dims,
+    strides: [Dims; N],
+}
+
+impl<const N: usize> Grid<N> {
+    /// Walks `lens`, with each operand's row, that is its first position, given by `first`.
+    #[inline]
+    pub fn new(first: [Rows; N], lens: &[usize], strides: [&[usize]; N]) -> Self {
+        let (lens, strides) = coalesce(lens, strides);
+        let first = std::array::from_fn(|i| Rows {
+            row_bytes: first[i].dtype.bytes(strides[i][lens.len() - 1]),
+            ..first[i]
+        });
+        Self {
+            first,
+            lens,
+            strides,
+        }
+    }
+
+    /// Walks all axes of the operands but the last.
+    #[inline]
+    pub fn by_rows(operands: [&Operand; N]) -> Self {
+        let shape = operands[0].shape();
+        Self::new(
+            operands.map(|operand| Rows::of(operand, 0)),
+            &shape[..shape.len() - 1],
+            operands.map(Operand::strides),
+        )
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.lens.iter().product()
+    }
+
+    /// The operands at row `index`.
+    #[inline]
+    pub fn at(&self, mut index: usize) -> [Rows; N] {
+        let mut rows = self.first;
+        for axis in (0..self.lens.len()).rev() {
+            let (rest, place) = if index < self.lens[axis] {
+                (0, index)
+            } else {
+                (index / self.lens[axis], index % self.lens[axis])
+            };
+            for (row, strides) in rows.iter_mut().zip(&self.strides) {
+                row.start = row
+                    .start
+                    .wrapping_add(row.dtype.bytes(place * strides[axis]));
+            }
+            index = rest;
+        }
+        rows
+    }
+
+    /// Calls `visit` for each stretch of `range` whose rows are evenly spaced, with their number.
+    #[inline]
+    pub fn walk(
+        &self,
+        mut range: Range<usize>,
+        mut visit: impl FnMut([Rows; N], usize) -> Result<()>,
+    ) -> Result<()> {
+        let inner = self.lens[self.lens.len() - 1];
+        let mut left = inner
+            - if range.start < inner {
+                range.start
+            } else {
+                range.start % inner.max(1)
+            };
+        while !range.is_empty() {
+            let count = left.min(range.len());
+            visit(self.at(range.start), count)?;
+            (range.start, left) = (range.start + count, inner);
+        }
+        Ok(())
+    }
+}
+
+/// Works on `count` rows of `len` elements.
+pub(super) type RowKernel<'a, const N: usize> =
+    &'a (dyn Fn([Rows; N], usize, usize) -> Result<()> + Sync);
+
+impl Cpu {
+    /// Runs `kernel` on whole rows along the last axis. `cycles` is its cost for 32 elements.
+    pub(super) fn map_rows<const N: usize>(
+        &self,
+        operands: [&Operand; N],
+        cycles: usize,
+        kernel: RowKernel<'_, N>,
+    ) -> Result<()> {
+        let (grid, len) = (
+            Grid::by_rows(operands),
+            operands[0].shape().last().copied().unwrap_or(1),
+        );
+        self.for_each(grid.len(), cycles * (1 + len / WIDE), |range| {
+            grid.walk(range, |rows, count| kernel(rows, count, len))
+        })
+    }
+
+    /// Runs `kernel` on every element once, in the order of the first operand's memory.
+    #[inline]
+    pub(super) fn map_elements<const N: usize>(
+        &self,
+        operands: [&Operand; N],
+        cycles: usize,
+        kernel: RowKernel<'_, N>,
+    ) -> Result<()> {
+        let len = operands[0].layout.len();
+        if len <= PIECE
+            && operands
+                .iter()
+                .all(|operand| operand.layout.is_contiguous())
+        {
+            return kernel(
+                operands.map(|operand| Rows::new(operand.address(), operand.dtype, 0, 1)),
+                1,
+                len,
+            );
+        }
+        self.map_pieces(in_memory_order(operands).each_ref(), cycles, kernel)
+    }
+
+    /// Like [`map_rows`](Self::map_rows), but cuts long rows into pieces.
+    pub(super) fn map_pieces<const N: usize>(
+        &self,
+        operands: [&Operand; N],
+        cycles: usize,
+        kernel: RowKernel<'_, N>,
+    ) -> Result<()> {
+        let len = operands[0].shape().last().copied().unwrap_or(1);
+        if len <= PIECE {
+            return self.map_rows(operands, cycles, kernel);
+        }
+        let (grid, pieces) = (Grid::by_rows(operands), len.div_ceil(PIECE));
+        self.for_each(grid.len() * pieces, cycles * PIECE / WIDE, |mut range| {
+            while !range.is_empty() {
+                let (row, first) = (range.start / pieces, range.start % pieces);
+                let count = range.len().min(pieces - first);
+                let start = first * PIECE;
+                kernel(
+                    grid.at(row).map(|rows| rows.column(start)),
+                    1,
+                    (count * PIECE).min(len - start),
+                )?;
+                range.start += count;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// The same elements with as few axes as possible, ordered as the first operand lies in memory.
+pub(super) fn in_memory_order<const N: usize>(operands: [&Operand; N]) -> [Operand; N] {
+    let (shape, lead) = (operands[0].layout.shape, operands[0].strides());
+    let mut order: [usize; MAX_RANK] = std::array::from_fn(|axis| axis);
+    order[..shape.len()].sort_unstable_by_key(|&axis| (std::cmp::Reverse(lead[axis]), axis));
+    let sorted = |dims: Dims| {
+        let mut sorted = dims;
+        sorted
+            .iter_mut()
+            .zip(order)
+            .for_each(|(to, axis)| *to = dims[axis]);
+        sorted
+    };
+    let strides = operands.map(|operand| sorted(operand.layout.strides));
+    let (shape, strides) = coalesce(&sorted(shape), strides.each_ref().map(|strides| &**strides));
+    std::array::from_fn(|i| {
+        let mut operand = *operands[i];
+        (operand.layout.shape, operand.layout.strides) = (shape, strides[i]);
+        operand
+    })
+}
+
+/// An axis other than the last along which `operand` is adjacent in memory, where the last is not.
+pub(super) fn crosswise_axis(operand: &Operand) -> Option<usize> {
+    let (shape, strides) = (operand.shape(), operand.strides());
+    let last = shape
+        .len()
+        .checked_sub(1)
+        .filter(|&last| strides[last] > 1 && shape[last] > 1)?;
+    (0..last)
+        .rev()
+        .find(|&axis| strides[axis] == 1 && shape[axis] >= 4)
+}

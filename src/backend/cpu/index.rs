@@ -1,0 +1,121 @@
+//! Kernels that read indices and positions from memory.
+
+use super::Cpu;
+use super::rows::{Rows, each_span};
+use super::simd::{WIDE, on_isa};
+use crate::backend::Operand;
+use crate::{Error, Result};
+
+/// Reads a position, from which `len` rows must lie within `capacity`.
+pub(super) unsafe fn position(
+    op: &'static str,
+    position: &Operand,
+    len: usize,
+    capacity: usize,
+) -> Result<usize> {
+    // SAFETY: a position is one index.
+    let index = unsafe { Rows::of(position, 0).get_index(0) };
+    let start = usize::try_from(index)
+        .ok()
+        .filter(|&start| start <= capacity - len);
+    start.ok_or(Error::Index {
+        op,
+        index,
+        len: capacity - len + 1,
+    })
+}
+
+/// Reads index `i`, which with `from_end` may be negative.
+#[inline]
+unsafe fn checked(
+    op: &'static str,
+    indices: Rows,
+    i: usize,
+    len: usize,
+    from_end: bool,
+) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    let index = unsafe { indices.get_index(i) };
+    let place = if index < 0 && from_end {
+        index + len as i64
+    } else {
+        index
+    };
+    if (place as u64) < len as u64 {
+        Ok(place as usize)
+    } else {
+        Err(Error::Index { op, index, len })
+    }
+}
+
+impl Cpu {
+    pub(super) unsafe fn gather(
+        &self,
+        out: &Operand,
+        a: &Operand,
+        indices: &Operand,
+    ) -> Result<()> {
+        let (&[outer, count, inner], len) = (out.shape(), a.shape()[1]) else {
+            unreachable!("three axes")
+        };
+        let indices = Rows::of(indices, 0);
+        self.for_each(outer * count, 4 + inner / 8, |mut tasks| {
+            while !tasks.is_empty() {
+                let (slab, first) = (tasks.start / count, tasks.start % count);
+                let picks = first..count.min(first + tasks.len());
+                tasks.start += picks.len();
+                let [to, from] =
+                    [out, a].map(|operand| Rows::of(operand, slab * operand.strides()[0]));
+                for i in picks {
+                    // SAFETY: the index is checked, and both rows have `inner` elements.
+                    unsafe {
+                        let (to, from) = (
+                            to.row(i),
+                            from.row(checked("gather", indices, i, len, true)?),
+                        );
+                        match (inner, a.dtype.block_bytes()) {
+                            (1, 4) => to.start.copy_from_nonoverlapping(from.start, 4),
+                            (1, 2) => to.start.copy_from_nonoverlapping(from.start, 2),
+                            _ => self.convert_rows([to, from], 1, inner)?,
+                        }
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Threads own ranges of the output's rows, so each row gets its terms in order.
+    pub(super) unsafe fn scatter_add(
+        &self,
+        out: &Operand,
+        indices: &Operand,
+        b: &Operand,
+    ) -> Result<()> {
+        let (&[len, dim], count) = (out.shape(), indices.shape()[0]) else {
+            unreachable!("two axes")
+        };
+        let [out, indices, b] = [out, indices, b].map(|operand| Rows::of(operand, 0));
+        // SAFETY: there are `count` indices.
+        (0..count).try_for_each(|i| {
+            unsafe { checked("scatter_add", indices, i, len, false) }.map(drop)
+        })?;
+
+        let parts = self.thread_count.min(len);
+        self.for_each(parts, count * (1 + 8 * dim / WIDE / parts), |range| {
+            let owned = range.start * len.div_ceil(parts)..range.end * len.div_ceil(parts);
+            // SAFETY: every index was checked above.
+            unsafe {
+                on_isa!(self.features, |S| for i in 0..count {
+                    let row = indices.get_index(i) as usize;
+                    if owned.contains(&row) {
+                        let (sum, term) = (out.row(row), b.row(i));
+                        each_span!(dim, |span| sum
+                            .store(span, sum.load::<S>(span) + term.load(span)));
+                    }
+                });
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! The CPU back end.
+//!
+//! Every `unsafe fn` here that has no safety section takes raw operands, and requires them to be
+//! as the [`Kernel`] that it serves describes them.
+#![allow(
+    clippy::needless_range_loop,
+    reason = "loops over register tiles must unroll, and iterators may not inline"
+)]
+
+mod attention;
+mod copy;
+mod elementwise;
+mod grid;
+mod index;
+mod isa;
+mod matmul;
+mod memory;
+mod norm;
+mod parallel;
+mod pool;
+mod quant;
+mod reduce;
+mod rope;
+mod rows;
+mod simd;
+mod softmax;
+
+use std::sync::Arc;
+
+pub use isa::Isa;
+pub(crate) use memory::Block;
+pub use pool::Threads;
+pub(crate) use pool::{MAX_THREADS, Pool};
+
+use super::{Allocation, Args, Backend, DeviceId, Handle, Kernel, Operand, Owner};
+use crate::Result;
+
+pub(crate) struct Cpu {
+    features: isa::Features,
+    threads: Arc<dyn Threads>,
+    thread_count: usize,
+}
+
+impl Cpu {
+    pub fn new(limit: Option<Isa>, threads: Arc<dyn Threads>) -> Self {
+        Self {
+            features: isa::Features::detect(limit),
+            thread_count: threads.count().clamp(1, MAX_THREADS),
+            threads,
+        }
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.features.isa()
+    }
+
+    pub fn thread_count(&self) -> usize {
+        self.thread_count
+    }
+}
+
+impl From<Block> for Allocation {
+    #[inline]
+    fn from(block: Block) -> Self {
+        Self {
+            handle: Handle(block.start()),
+            owner: Owner::Host(block),
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn id(&self) -> DeviceId {
+        DeviceId::Cpu
+    }
+
+    fn description(&self) -> String {
+        let plural = if self.thread_count == 1 { "" } else { "s" };
+        format!("{}, {} thread{plural}", self.features, self.thread_count)
+    }
+
+    fn alloc(&self, len_bytes: usize, zeroed: bool) -> Result<Allocation> {
+        Block::new(len_bytes, zeroed).map(Allocation::from)
+    }
+
+    unsafe fn repack(&self, weight: &Operand) -> Result<Option<Allocation>> {
+        // SAFETY: the caller's promise.
+        weight
+            .dtype
+            .quant()
+            .map(|format| Ok(unsafe { self.to_panels(format, weight) }?.into()))
+            .transpose()
+    }
+
+    unsafe fn unpack(&self, repacked: &Operand) -> Result<Option<Allocation>> {
+        // SAFETY: the caller's promise.
+        repacked
+            .dtype
+            .quant()
+            .map(|format| Ok(unsafe { self.undo_panels(format, repacked) }?.into()))
+            .transpose()
+    }
+
+    unsafe fn upload(&self, to: Handle, offset_bytes: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            to.0.wrapping_add(offset_bytes)
+                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
+        Ok(())
+    }
+
+    unsafe fn download(&self, from: Handle, offset_bytes: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            from.0
+                .wrapping_add(offset_bytes)
+                .copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len())
+        };
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn launch(&self, kernel: &Kernel, args: Args<'_>) -> Result<()> {
+        let (out, a) = (&args[0], &args[1]);
+        // SAFETY: each function takes the operands of its kernel.
+        unsafe {
+            match *kernel {
+                Kernel::Copy | Kernel::Quantize | Kernel::Dequantize => self.copy(out, a),
+                Kernel::Append => self.append(out, a, &args[2]),
+                Kernel::Unary(kind) => self.unary(kind, out, a),
+                Kernel::Binary(kind) => self.binary(kind, out, a, &args[2]),
+                Kernel::Reduce(kind) => self.reduce(kind, out, a),
+                Kernel::Softmax => self.softmax(out, a),
+                Kernel::Norm { kind, eps } => self.norm(kind, eps, args),
+                Kernel::Matmul { repacked } => match args[2].dtype.quant() {
+                    Some(format) => {
+                        self.quantised_matmul(format, repacked, [out, a, &args[2]], args.get(3))
+                    }
+                    None => self.matmul(out, a, &args[2], args.get(3)),
+                },
+                Kernel::Rope { interleaved } => self.rope(interleaved, args),
+                Kernel::Attention {
+                    scale,
+                    causal,
+                    window,
+                    softcap,
+                } => self.attention(
+                    attention::Scoring {
+                        scale,
+                        causal,
+                        window,
+                        softcap,
+                    },
+                    args,
+                ),
+                Kernel::Gather => self.gather(out, a, &args[2]),
+                Kernel::ScatterAdd => self.scatter_add(out, a, &args[2]),
+            }
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! The threads that ops run on.
+
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// The most threads that can be asked for.
+pub(crate) const MAX_THREADS: usize = 1024;
+
+/// Threads that a host program lends to ops. See [`CpuOptions::executor`](crate::CpuOptions::executor).
+///
+/// Results never depend on how many threads take part, or on which.
+pub trait Threads: Send + Sync {
+    /// How many threads can work at once.
+    fn count(&self) -> usize;
+
+    /// Calls `work` on up to `threads` threads at once, and returns when those calls have returned.
+    ///
+    /// Each call takes tasks until none is left, so a busy thread may be left out. Its argument
+    /// says where it starts: giving a thread the same number each time keeps its cache warm.
+    fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync));
+}
+
+/// Workers that spin for a moment after each job, since ops follow each other within microseconds,
+/// and then sleep. A caller works too, and never waits for a worker that has not joined in.
+pub(crate) struct Pool {
+    count: usize,
+    /// Whoever holds this has the workers. Other callers work alone, as the cores are busy anyway.
+    crew: Mutex<Option<Crew>>,
+}
+
+struct Crew {
+    board: Arc<Board>,
+    workers: Vec<Thread>,
+    /// The value of [`FORKS`] when the workers started. A child process has none of them.
+    forks: usize,
+}
+
+/// Where a job is posted.
+#[repr(align(128))]
+struct Board {
+    /// The job's number, [`OPEN`], and the count of workers within it.
+    state: AtomicU64,
+    /// Written while no job is open, and read only by workers that are counted in `state`.
+    job: UnsafeCell<Option<Job>>,
+    sleepers: AtomicUsize,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+type Job = (usize, *const (dyn Fn(usize) + Sync));
+
+// SAFETY: `state` orders all use of `job`, which points to a `Sync` closure.
+unsafe impl Sync for Board {}
+// SAFETY: as above.
+unsafe impl Send for Board {}
+
+const OPEN: u64 = 1 << 16;
+const WORKING: u64 = OPEN - 1;
+const NEXT_JOB: u64 = OPEN << 1;
+/// How long an idle worker stays awake. Waking one costs some 50 µs.
+const PATIENCE: Duration = Duration::from_micros(500);
+
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+impl Pool {
+    /// The pool of this size, which all devices that ask for it share.
+    pub fn shared(count: usize) -> Arc<Self> {
+        static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+        let new = || {
+            Arc::new(Self {
+                count,
+                crew: Mutex::new(None),
+            })
+        };
+        // Not waited for: in a forked child, its holder may be gone.
+        let Ok(mut pools) = POOLS.try_lock() else {
+            return new();
+        };
+        pools.retain(|pool| pool.strong_count() > 0);
+        let found = pools
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|pool| pool.count == count);
+        found.unwrap_or_else(|| {
+            let pool = new();
+            pools.push(Arc::downgrade(&pool));
+            pool
+        })
+    }
+}
+
+impl Threads for Pool {
+    fn count(&self) -> usize {
+        self.count
+    }
+
+    fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
+        let Ok(mut crew) = self.crew.try_lock() else {
+            return work(0);
+        };
+        if crew
+            .as_ref()
+            .is_some_and(|crew| crew.forks != FORKS.load(Relaxed))
+        {
+            std::mem::forget(crew.take());
+        }
+        crew.get_or_insert_with(|| Crew::start(self.count - 1))
+            .run(threads, work);
+    }
+}
+
+impl Crew {
+    fn start(count: usize) -> Self {
+        watch_forks();
+        let board = Arc::new(Board {
+            state: AtomicU64::new(0),
+            job: UnsafeCell::new(None),
+            sleepers: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+        });
+        // Where the system refuses a thread, the others take its share.
+        let workers = (1..=count).map_while(|number| {
+            let board = board.clone();
+            let worker = thread::Builder::new()
+                .name(format!("dlkern-{number}"))
+                .spawn(move || board.serve(number));
+            Some(worker.ok()?.thread().clone())
+        });
+        Self {
+            workers: workers.collect(),
+            board,
+            forks: FORKS.load(Relaxed),
+        }
+    }
+
+    fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
+        /// Closes the job and waits for those within it, also when the caller's share panics.
+        struct Close<'a>(&'a Board);
+        impl Drop for Close<'_> {
+            fn drop(&mut self) {
+                let mut state = self.0.state.fetch_and(!OPEN, Acquire);
+                let mut backoff = Backoff::default();
+                while state & WORKING != 0 {
+                    backoff.pause();
+                    state = self.0.state.load(Acquire);
+                }
+            }
+        }
+
+        let board = &*self.board;
+        // SAFETY: no job is open and no worker is within one. `Close` keeps `work` borrowed until
+        // that holds again, so its lifetime may be erased.
+        unsafe {
+            *board.job.get() =
+                Some(std::mem::transmute::<(usize, &(dyn Fn(usize) + Sync)), Job>((threads, work)))
+        };
+        board.state.fetch_add(NEXT_JOB | OPEN, SeqCst);
+        let close = Close(board);
+        if board.sleepers.load(SeqCst) > 0 {
+            self.workers
+                .iter()
+                .take(threads.saturating_sub(1))
+                .for_each(Thread::unpark);
+        }
+        work(0);
+        drop(close);
+        assert!(
+            !(board.panicked.load(Relaxed) && board.panicked.swap(false, Relaxed)),
+            "a kernel panicked on a worker"
+        );
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.board.closing.store(true, SeqCst);
+        self.workers.iter().for_each(Thread::unpark);
+    }
+}
+
+impl Board {
+    fn serve(&self, number: usize) {
+        let (mut last_job, mut backoff) = (0, Backoff::default());
+        let is_new = |state: u64, last_job: u64| state & OPEN != 0 && state / NEXT_JOB != last_job;
+        while !self.closing.load(Acquire) {
+            let state = self.state.load(Relaxed);
+            if is_new(state, last_job) {
+                if self
+                    .state
+                    .compare_exchange(state, state + 1, Acquire, Relaxed)
+                    .is_ok()
+                {
+                    last_job = state / NEXT_JOB;
+                    // SAFETY: the caller keeps the job posted and alive while this worker is counted.
+                    if let Some((_, work)) =
+                        unsafe { *self.job.get() }.filter(|(threads, _)| number < *threads)
+                    {
+                        // SAFETY: as above.
+                        if catch_unwind(AssertUnwindSafe(|| unsafe { (*work)(number) })).is_err() {
+                            self.panicked.store(true, Relaxed);
+                        }
+                        backoff = Backoff::default();
+                    }
+                    self.state.fetch_sub(1, Release);
+                }
+            } else if backoff.pause() > PATIENCE {
+                // The caller posts and then looks for sleepers; this announces sleep and then looks
+                // for a job. One of the two sees the other.
+                self.sleepers.fetch_add(1, SeqCst);
+                if !is_new(self.state.load(SeqCst), last_job) {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+                backoff = Backoff::default();
+            }
+        }
+    }
+}
+
+/// Spins for some microseconds, and then lets other threads have the core.
+#[derive(Default)]
+struct Backoff {
+    spins: u32,
+    yielding_since: Option<Instant>,
+}
+
+impl Backoff {
+    /// How long this has been yielding.
+    fn pause(&mut self) -> Duration {
+        self.spins += 1;
+        if self.spins < 1024 {
+            std::hint::spin_loop();
+            return Duration::ZERO;
+        }
+        self.spins -= 32;
+        thread::yield_now();
+        self.yielding_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+    }
+}
+
+fn watch_forks() {
+    #[cfg(unix)]
+    {
+        extern "C" fn count() {
+            FORKS.fetch_add(1, Relaxed);
+        }
+        static WATCHING: AtomicBool = AtomicBool::new(false);
+        if !WATCHING.swap(true, Relaxed) {
+            // SAFETY: the handler only touches an atomic. If it cannot be set, a child works alone.
+            unsafe { libc::pthread_atfork(None, None, Some(count)) };
+        }
+    }
+}

@@ -1,0 +1,388 @@
+//! Quantising: one search for every format, which packs through the format's description.
+//!
+//! Each group gets the line `scale * code + offset` with the least squared error among a few. For a
+//! format of one group the first that is tried is ggml's, so no such block is worse than ggml's.
+
+use half::f16;
+
+use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide};
+use crate::data::Quant;
+use crate::data::blocks::{BlockSpec, Codes, Field, Plane, Scale, SubScales};
+
+/// By how many codes a group's range is stretched or shrunk before a fit. Formats of one group try
+/// only the first, since a KV cache runs them on every token.
+const STRETCHES: [f32; 7] = [0.0, -0.9, -0.6, -0.3, 0.3, 0.6, 0.9];
+const MAX_GROUPS: usize = 16;
+/// Adding this leaves no bit for a fraction, and the integer in the low bits.
+const ROUNDER: f32 = (3 << 22) as f32;
+
+/// Packs `values`, which are whole blocks, into `out`. `format` must be one that `can_quantize`.
+///
+/// A block with a value that is not finite reads back with no finite value.
+#[inline(always)]
+pub(in crate::backend::cpu) fn encode<S: Simd>(format: Quant, values: &[f32], out: &mut [u8]) {
+    // A copy for each format, in which its description is a constant.
+    macro_rules! formats {
+        ($($format:ident)*) => {
+            match format {
+                $(Quant::$format => {
+                    let spec = Quant::$format.spec();
+                    for (values, block) in values.chunks_exact(spec.len).zip(out.chunks_exact_mut(spec.bytes)) {
+                        encode_block::<S>(spec, values, block);
+                    }
+                })*
+                _ => unreachable!("an op refuses to write {format}"),
+            }
+        };
+    }
+    formats!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4K Q6K Mxfp4);
+}
+
+#[inline(always)]
+fn encode_block<S: Simd>(spec: &BlockSpec, values: &[f32], block: &mut [u8]) {
+    let mut zeros = Wide::<S>::splat(0.0);
+    for part in values.as_chunks().0 {
+        zeros = Wide::from_array(part).mul_add(0.0, zeros);
+    }
+    if zeros.sum().is_nan() {
+        return block.fill(0xff);
+    }
+
+    block.fill(0);
+    let (mut lines, first) = (
+        [Line::default(); MAX_GROUPS],
+        Group::<S>::new(spec, values, 0),
+    );
+    match (spec.scale, spec.sub) {
+        (Scale::Half(at), Some(sub)) => lines = two_levels::<S>(spec, at, sub, values, block),
+        (Scale::Half(at), None) => {
+            lines[0] = first.fit();
+            put_half::<S>(block, at, lines[0].scale);
+            if let Some(offset) = spec.offset {
+                put_half::<S>(block, offset.at, lines[0].offset);
+            }
+        }
+        (Scale::Exponent(at), _) => (block[at], lines[0]) = first.fit_exponent(),
+        (Scale::E4m3(_), _) => unreachable!("no format that can be written has these scales"),
+    }
+
+    let mut bits = [0; MAX_GROUPS * LANES];
+    for (index, bits) in bits[..spec.len].chunks_exact_mut(spec.group).enumerate() {
+        let Wide([low, high]) = stored(
+            spec.codes,
+            Group::<S>::new(spec, values, index).codes(lines[index]),
+        );
+        bits.copy_from_slice(&[low.low_bytes(), high.low_bytes()].as_flattened()[..spec.group]);
+    }
+    put_plane(block, spec.low, &bits[..spec.len], 0);
+    if let Some(high) = spec.high {
+        put_plane(block, high, &bits[..spec.len], spec.low.bits);
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Line {
+    scale: f32,
+    offset: f32,
+}
+
+/// The values that share a line. A group of 16 is held twice, which changes no fit.
+#[derive(Clone, Copy)]
+struct Group<'a, S> {
+    spec: &'a BlockSpec,
+    values: Wide<S>,
+}
+
+impl<'a, S: Simd> Group<'a, S> {
+    #[inline(always)]
+    fn new(spec: &'a BlockSpec, block: &[f32], index: usize) -> Self {
+        let halves = block[index * spec.group..][..spec.group].as_chunks().0;
+        Self {
+            spec,
+            values: Wide([
+                S::from_array(halves[0]),
+                S::from_array(halves[halves.len() - 1]),
+            ]),
+        }
+    }
+
+    /// The codes that bring `line` closest to the values.
+    #[inline(always)]
+    fn codes(self, line: Line) -> Wide<S> {
+        let ideal = (self.values - line.offset)
+            * if line.scale == 0.0 {
+                0.0
+            } else {
+                line.scale.recip()
+            };
+        let Codes::Table(table) = self.spec.codes else {
+            let (low, high) = code_range(self.spec);
+            return ideal.max(low).min(high) + ROUNDER - ROUNDER;
+        };
+        // The first half of the table rises from zero, and the second half is its negative.
+        let mut size = Wide::splat(0.0);
+        for pair in table[..8].windows(2) {
+            size =
+                ideal
+                    .abs()
+                    .if_less(f32::from(pair[0] + pair[1]) / 2.0, size, f32::from(pair[1]));
+        }
+        size.or(ideal.sign())
+    }
+
+    #[inline(always)]
+    fn error(self, line: Line) -> f32 {
+        let errors = self.codes(line).mul_add(line.scale, line.offset) - self.values;
+        (errors * errors).sum()
+    }
+
+    /// The least-squares line through the codes that `line` gives.
+    #[inline(always)]
+    fn refit(self, line: Line) -> Line {
+        let codes = self.codes(line);
+        let (squares, products) = ((codes * codes).sum(), (codes * self.values).sum());
+        let through_zero = Line {
+            scale: products / squares,
+            offset: 0.0,
+        };
+        if self.spec.offset.is_none() {
+            return through_zero;
+        }
+        let (count, codes, values) = (WIDE as f32, codes.sum(), self.values.sum());
+        let scale = (count * products - codes * values) / (count * squares - codes * codes);
+        let offset = (values - scale * codes) / count;
+        // Offsets in two levels can only be subtracted.
+        if self.spec.sub.is_some() && offset > 0.0 {
+            through_zero
+        } else {
+            Line { scale, offset }
+        }
+    }
+
+    /// `line` in f16, if the format stores it directly.
+    #[inline(always)]
+    fn storable(self, line: Line) -> Line {
+        if self.spec.sub.is_some() {
+            return line;
+        }
+        let [scale, offset] =
+            S::narrow_f16([S::splat(line.scale), S::splat(line.offset)]).widen_f16();
+        let offset = if self.spec.offset.is_some() {
+            offset.to_array()[0]
+        } else {
+            0.0
+        };
+        Line {
+            scale: scale.to_array()[0],
+            offset,
+        }
+    }
+
+    #[inline(always)]
+    fn fit(self) -> Line {
+        let (spec, (low, high)) = (self.spec, code_range(self.spec));
+        if let Codes::Signed = spec.codes {
+            // With 255 codes, a search gains next to nothing.
+            return self.storable(Line {
+                scale: self.values.abs().greatest() / high,
+                offset: 0.0,
+            });
+        }
+        let (min, max) = (-(-self.values).greatest(), self.values.greatest());
+        let offset = if spec.sub.is_some() {
+            min.min(0.0)
+        } else {
+            min
+        };
+        let mut best = Best(None);
+        for stretch in &STRETCHES[..if spec.sub.is_some() {
+            STRETCHES.len()
+        } else {
+            1
+        }] {
+            let spanning = match spec.offset {
+                // The value furthest from zero takes the code furthest from zero.
+                None => Line {
+                    scale: peak(min, max) / (low - stretch),
+                    offset: 0.0,
+                },
+                Some(_) => Line {
+                    scale: (max - offset) / (high + stretch),
+                    offset,
+                },
+            };
+            for line in [self.storable(spanning), self.storable(self.refit(spanning))] {
+                best.offer(line, self.error(line));
+            }
+        }
+        best.take()
+    }
+
+    /// The byte of the power-of-two scale, and its line.
+    #[inline(always)]
+    fn fit_exponent(self) -> (u8, Line) {
+        // This puts the peak between codes 8 and 16, where the greatest is 12. The next never clips.
+        let first = ((self.values.abs().greatest().to_bits() >> 23) as u8).max(4) - 2;
+        let mut best = Best(None);
+        for byte in [first, first + 1] {
+            let line = Line {
+                scale: f32::from_bits(u32::from(byte - 1) << 23),
+                offset: 0.0,
+            };
+            best.offer((byte, line), self.error(line));
+        }
+        best.take()
+    }
+}
+
+/// The first of the candidates with the least error. One whose error is NaN never replaces another.
+struct Best<T>(Option<(T, f32)>);
+
+impl<T> Best<T> {
+    #[inline(always)]
+    fn offer(&mut self, candidate: T, error: f32) {
+        if self.0.as_ref().is_none_or(|(_, least)| error < *least) {
+            self.0 = Some((candidate, error));
+        }
+    }
+
+    #[inline(always)]
+    fn take(self) -> T {
+        self.0.expect("every search has a candidate").0
+    }
+}
+
+/// Fits each group, then writes its scale and offset as small multiples of the block's own.
+#[inline(always)]
+fn two_levels<S: Simd>(
+    spec: &BlockSpec,
+    at: usize,
+    sub: SubScales,
+    values: &[f32],
+    block: &mut [u8],
+) -> [Line; MAX_GROUPS] {
+    let (mut lines, groups) = ([Line::default(); MAX_GROUPS], spec.len / spec.group);
+    for (index, line) in lines[..groups].iter_mut().enumerate() {
+        *line = Group::<S>::new(spec, values, index).fit();
+    }
+    let (low, high) = match sub.codes {
+        Codes::Signed => (-128.0, 127.0),
+        _ => (
+            0.0,
+            ((1 << (sub.fields[0][0].bits + sub.fields[0][1].bits)) - 1) as f32,
+        ),
+    };
+    let unit = |parts: [f32; MAX_GROUPS]| {
+        let furthest = parts
+            .into_iter()
+            .fold(0.0, |a: f32, b| if b.abs() > a.abs() { b } else { a });
+        half_away_from_zero(furthest / if low < 0.0 { low } else { high })
+    };
+    let (scale_unit, offset_unit) = (
+        unit(lines.map(|line| line.scale)),
+        unit(lines.map(|line| -line.offset)),
+    );
+    put_half::<S>(block, at, scale_unit);
+    if let Some(offset) = spec.offset {
+        put_half::<S>(block, offset.at, offset_unit);
+    }
+
+    for (index, line) in lines[..groups].iter_mut().enumerate() {
+        // Rounding scale and offset each to nearest is not always best for the pair.
+        let near = |ideal: f32, unit: f32| {
+            [0.0, -1.0, 1.0]
+                .map(|nudge| (ideal / unit + nudge).max(low).min(high) + ROUNDER - ROUNDER)
+        };
+        let (group, offsets) = (
+            Group::<S>::new(spec, values, index),
+            near(-line.offset, offset_unit),
+        );
+        let mut best = Best(None);
+        for scale in near(line.scale, scale_unit) {
+            for &offset in &offsets[..if spec.offset.is_some() {
+                offsets.len()
+            } else {
+                1
+            }] {
+                let line = Line {
+                    scale: scale * scale_unit,
+                    offset: -offset * offset_unit,
+                };
+                best.offer((line, scale, offset), group.error(line));
+            }
+        }
+        let (scale, offset);
+        (*line, scale, offset) = best.take();
+        put_fields(block, sub.fields[index], scale as i32 as u8);
+        if let Some(sub) = spec.offset.and_then(|offset| offset.sub) {
+            put_fields(block, sub.fields[index], offset as u8);
+        }
+    }
+    lines
+}
+
+/// The least and the greatest code.
+#[inline(always)]
+fn code_range(spec: &BlockSpec) -> (f32, f32) {
+    let count = (1 << (spec.low.bits + spec.high.map_or(0, |plane| plane.bits))) as f32;
+    match spec.codes {
+        Codes::Minus(zero) => (-f32::from(zero), count - 1.0 - f32::from(zero)),
+        // ggml's dot products negate codes, which -128 does not survive.
+        Codes::Signed | Codes::Table(_) => (-127.0, 127.0),
+    }
+}
+
+/// The bits that stand for each code, in the low byte of its lane.
+#[inline(always)]
+fn stored<S: Simd>(kind: Codes, codes: Wide<S>) -> Wide<S> {
+    match kind {
+        Codes::Minus(zero) => codes + (ROUNDER + f32::from(zero)),
+        Codes::Signed => codes + ROUNDER,
+        Codes::Table(table) => {
+            let mut places = Wide::splat(0.0);
+            for (place, &entry) in table.iter().enumerate().rev() {
+                places = codes.if_equal(f32::from(entry), Wide::splat_bits(place as u32), places);
+            }
+            places
+        }
+    }
+}
+
+/// The part of `bits` from bit `from` on that `field` holds, in its place within a byte.
+#[inline(always)]
+fn placed(field: Field, bits: u8, from: usize) -> u8 {
+    ((u32::from(bits) >> from & ((1 << field.bits) - 1)) << field.shift) as u8
+}
+
+#[inline(always)]
+fn put_plane(block: &mut [u8], plane: Plane, codes: &[u8], from: usize) {
+    for (run, codes) in codes.chunks_exact(plane.span).enumerate() {
+        let field = plane.field(run * plane.span);
+        for (byte, &bits) in block[field.byte..][..plane.span].iter_mut().zip(codes) {
+            *byte |= placed(field, bits, from);
+        }
+    }
+}
+
+#[inline(always)]
+fn put_fields(block: &mut [u8], [low, high]: [Field; 2], bits: u8) {
+    block[low.byte] |= placed(low, bits, 0);
+    block[high.byte] |= placed(high, bits, low.bits);
+}
+
+#[inline(always)]
+fn put_half<S: Simd>(block: &mut [u8], at: usize, value: f32) {
+    let halves = S::narrow_f16([S::splat(value); 2]).to_array()[0];
+    block[at..at + 2].copy_from_slice(&halves.to_le_bytes()[..2]);
+}
+
+/// Units of small weights are subnormal in f16, where rounding one down would clip its largest group.
+fn half_away_from_zero(value: f32) -> f32 {
+    let nearest = f16::from_f32(value);
+    f16::from_bits(nearest.to_bits() + u16::from(f32::from(nearest).abs() < value.abs())).into()
+}
+
+#[inline(always)]
+fn peak(min: f32, max: f32) -> f32 {
+    if max > -min { max } else { min }
+}

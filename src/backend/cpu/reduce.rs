@@ -1,0 +1,263 @@
+//! Sums and maxima along one axis.
+
+use super::Cpu;
+use super::grid::{Grid, crosswise_axis};
+use super::memory::Scratch;
+use super::rows::{Rows, Span, each_span};
+use super::simd::{Simd, WIDE, Wide, on_isa};
+use crate::Result;
+use crate::backend::{Operand, Reduce};
+
+/// The most terms that one f32 accumulator takes before it is folded into a total.
+pub(super) const TERMS: usize = 128;
+/// Rows longer than this are reduced in pieces, so that threads can share one.
+const PIECE: usize = 1 << 15;
+/// How many columns are reduced side by side.
+pub(super) const STRIP: usize = 16 * WIDE;
+
+/// The sum of `$term` over the spans of `0..$len`. Lanes past a span's end must be zero.
+macro_rules! sum_of {
+    ($S:ty, $len:expr, |$span:ident| $term:expr) => {{
+        use $crate::backend::cpu::{reduce::TERMS, simd::WIDE};
+        let (mut total, mut start) = (0f64, 0);
+        while start < $len {
+            let mut sum = Wide::<$S>::splat(0.0);
+            each_span!(($len - start).min(TERMS * WIDE), |span| {
+                let $span = span.plus(start);
+                let term: Wide<$S> = $term;
+                sum = sum + term;
+            });
+            (total, start) = (total + f64::from(sum.sum()), start + TERMS * WIDE);
+        }
+        total as f32
+    }};
+}
+pub(super) use sum_of;
+
+/// A sum, or a maximum and where it first stands.
+#[derive(Clone, Copy)]
+struct Partial {
+    value: f32,
+    index: usize,
+}
+
+impl Cpu {
+    pub(super) unsafe fn reduce(&self, kind: Reduce, out: &Operand, a: &Operand) -> Result<()> {
+        let len = a.shape()[out.shape().len()];
+        // SAFETY: `a` has a row of `len` floats for each element of `out`.
+        unsafe {
+            if let Some(axis) = crosswise_axis(a).filter(|_| u32::try_from(len).is_ok()) {
+                return self.map_strips(out, a, axis, 4, &|[out, a], width| {
+                    let mut partials = [Partial {
+                        value: 0.0,
+                        index: 0,
+                    }; STRIP];
+                    on_isa!(self.features, |S| down_columns::<S>(
+                        kind,
+                        a,
+                        len,
+                        &mut partials[..width]
+                    ));
+                    (0..width).for_each(|i| write(kind, out.column(i), partials[i], len));
+                    Ok(())
+                });
+            }
+            let grid = Grid::new(
+                [Rows::of(out, 0), Rows::of(a, 0)],
+                out.shape(),
+                [out.strides(), a.strides()],
+            );
+            let along = |a: Rows, len| on_isa!(self.features, |S| along_row::<S>(kind, a, len));
+            if len <= PIECE {
+                return self.for_each(grid.len(), 30 + len / 8, |range| {
+                    grid.walk(range, |[out, a], count| {
+                        (0..count)
+                            .for_each(|row| write(kind, out.row(row), along(a.row(row), len), len));
+                        Ok(())
+                    })
+                });
+            }
+
+            let pieces = len.div_ceil(PIECE);
+            let scratch = Scratch::new(grid.len() * pieces * size_of::<Partial>())?;
+            self.for_each(grid.len() * pieces, PIECE / 8, |tasks| {
+                for task in tasks {
+                    let start = task % pieces * PIECE;
+                    let partial = along(
+                        grid.at(task / pieces)[1].column(start),
+                        PIECE.min(len - start),
+                    );
+                    scratch.start().cast::<Partial>().add(task).write(Partial {
+                        index: start + partial.index,
+                        ..partial
+                    });
+                }
+                Ok(())
+            })?;
+            let partials =
+                std::slice::from_raw_parts(scratch.start().cast::<Partial>(), grid.len() * pieces);
+            for (row, partials) in partials.chunks(pieces).enumerate() {
+                write(kind, grid.at(row)[0], merge(kind, partials), len);
+            }
+            Ok(())
+        }
+    }
+
+    /// For an `a` that is adjacent along `axis`: runs `kernel` on up to [`STRIP`] columns at a time.
+    ///
+    /// Its rows run along `axis`, and follow each other along the last axis of `a`, which `out` may lack.
+    pub(super) fn map_strips(
+        &self,
+        out: &Operand,
+        a: &Operand,
+        axis: usize,
+        cycles: usize,
+        kernel: &(dyn Fn([Rows; 2], usize) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let last = a.shape().len() - 1;
+        let (width, mut others) = (a.shape()[axis], a.layout.shape);
+        (others[axis], others[last]) = (1, 1);
+        let grid = Grid::new(
+            [out, a].map(|operand| Rows::of(operand, 0)),
+            &others,
+            [out.strides(), a.strides()],
+        );
+        // Narrower strips only so that every thread gets one: no column's result depends on them.
+        let strip = (grid.len() * width)
+            .div_ceil(self.thread_count)
+            .next_multiple_of(WIDE)
+            .min(STRIP);
+        let strips = width.div_ceil(strip);
+        self.for_each(
+            grid.len() * strips,
+            cycles * a.shape()[last] * strip.min(width).div_ceil(WIDE),
+            |mut tasks| {
+                tasks.try_for_each(|task| {
+                    let (firsts, start) = (grid.at(task / strips), task % strips * strip);
+                    let rows = std::array::from_fn(|i| {
+                        let strides = [out, a][i].strides();
+                        Rows::new(
+                            firsts[i].start,
+                            firsts[i].dtype,
+                            strides.get(last).copied().unwrap_or(0),
+                            strides[axis],
+                        )
+                        .column(start)
+                    });
+                    kernel(rows, strip.min(width - start))
+                })
+            },
+        )
+    }
+}
+
+unsafe fn write(kind: Reduce, out: Rows, Partial { value, index }: Partial, len: usize) {
+    // SAFETY: `out` starts at an element of the kernel's dtype.
+    unsafe {
+        match kind {
+            Reduce::Sum | Reduce::Max => out.set(0, value),
+            Reduce::Mean => out.set(0, value / len as f32),
+            Reduce::Argmax => out.start.cast::<i64>().write(index as i64),
+        }
+    }
+}
+
+fn merge(kind: Reduce, partials: &[Partial]) -> Partial {
+    if matches!(kind, Reduce::Sum | Reduce::Mean) {
+        return Partial {
+            value: partials
+                .iter()
+                .map(|partial| f64::from(partial.value))
+                .sum::<f64>() as f32,
+            index: 0,
+        };
+    }
+    let beats = |next: f32, best: f32| next > best || next.is_nan() && !best.is_nan();
+    partials.iter().fold(partials[0], |best, &next| {
+        if beats(next.value, best.value) {
+            next
+        } else {
+            best
+        }
+    })
+}
+
+#[inline(always)]
+unsafe fn along_row<S: Simd>(kind: Reduce, a: Rows, len: usize) -> Partial {
+    // SAFETY: `a` has `len` floats.
+    unsafe {
+        if matches!(kind, Reduce::Sum | Reduce::Mean) {
+            return Partial {
+                value: sum_of!(S, len, |span| a.load(span)),
+                index: 0,
+            };
+        }
+        let (mut best, mut nans) = (Wide::<S>::splat(f32::NEG_INFINITY), Wide::<S>::splat(0.0));
+        each_span!(len, |span| {
+            let values = a.load(span).first(span.len, f32::NEG_INFINITY);
+            (best, nans) = (best.max(values), values.if_equal(values, nans, 1.0));
+        });
+        let value = if nans.greatest() > 0.0 {
+            f32::NAN
+        } else {
+            best.greatest()
+        };
+        if kind == Reduce::Max {
+            return Partial { value, index: 0 };
+        }
+        // Places are negated, so that the greatest is the first. A piece's places are exact in f32.
+        let (mut first, mut places) = (Wide::<S>::splat(f32::MIN), -Wide::<S>::lane_numbers());
+        each_span!(len, |span| {
+            let values = a.load::<S>(span);
+            let found = values.if_equal(values, values.if_equal(value, places, f32::MIN), places);
+            (first, places) = (first.max(found), places - WIDE as f32);
+        });
+        Partial {
+            value,
+            index: -first.greatest() as usize,
+        }
+    }
+}
+
+/// Reduces the `len` rows of `a` to one, of which `partials` takes each column.
+#[inline(always)]
+unsafe fn down_columns<S: Simd>(kind: Reduce, a: Rows, len: usize, partials: &mut [Partial]) {
+    let (width, sums) = (partials.len(), matches!(kind, Reduce::Sum | Reduce::Mean));
+    // For a sum, `extra` is the latest terms; for a maximum, the bits of the row's number.
+    let mut values = [Wide::<S>::splat(if sums { 0.0 } else { f32::NEG_INFINITY }); STRIP / WIDE];
+    let mut extra = [Wide::<S>::splat(0.0); STRIP / WIDE];
+    let slot = |span: Span| span.at / WIDE % (STRIP / WIDE);
+    for row in 0..len {
+        let a = a.row(row);
+        // SAFETY: each row has `width` floats.
+        unsafe {
+            if !sums {
+                let number = Wide::splat_bits(row as u32);
+                each_span!(width, |span| {
+                    let (next, best, index) =
+                        (a.load::<S>(span), values[slot(span)], extra[slot(span)]);
+                    let later = next.if_equal(next, best.if_less(next, number, index), number);
+                    (values[slot(span)], extra[slot(span)]) =
+                        (best.maximum(next), best.if_equal(best, later, index));
+                });
+                continue;
+            }
+            each_span!(width, |span| extra[slot(span)] =
+                extra[slot(span)] + a.load(span));
+        }
+        if (row + 1) % TERMS == 0 || row + 1 == len {
+            for i in 0..width.div_ceil(WIDE) {
+                (values[i], extra[i]) = (values[i] + extra[i], Wide::splat(0.0));
+            }
+        }
+    }
+    for (i, partials) in partials.chunks_mut(WIDE).enumerate() {
+        let (values, indices) = (values[i].to_array(), extra[i].to_array());
+        for (lane, partial) in partials.iter_mut().enumerate() {
+            *partial = Partial {
+                value: values[lane],
+                index: indices[lane].to_bits() as usize,
+            };
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Softmax along one axis.
+
+use std::f32::consts::LOG2_E;
+
+use super::Cpu;
+use super::grid::crosswise_axis;
+use super::memory::Scratch;
+use super::reduce::{STRIP, TERMS, sum_of};
+use super::rows::{Kind, Rows, Span, each_span};
+use super::simd::{Simd, WIDE, Wide, on_isa};
+use crate::Result;
+use crate::backend::Operand;
+
+impl Cpu {
+    pub(super) unsafe fn softmax(&self, out: &Operand, a: &Operand) -> Result<()> {
+        let last = a.shape().len() - 1;
+        // SAFETY: both are floats of one shape.
+        unsafe {
+            if let Some(axis) = crosswise_axis(a).filter(|&axis| out.strides()[axis] == 1) {
+                return self.map_strips(out, a, axis, 24, &|[out, rows], width| {
+                    on_isa!(self.features, |S| down_columns::<S>(
+                        out,
+                        rows,
+                        a.shape()[last],
+                        width
+                    ));
+                    Ok(())
+                });
+            }
+            let (operands, _copies) = self.with_adjacent_rows([out, a])?;
+            self.map_rows(operands.each_ref(), 16, &|[out, a], count, len| {
+                // The powers wait for their sum in f32, which the output may be itself.
+                let scratch = (out.kind != Kind::F32)
+                    .then(|| Scratch::new(4 * len))
+                    .transpose()?;
+                let powers = scratch
+                    .as_ref()
+                    .map_or(out, |scratch| Rows::floats(scratch.start(), 0));
+                on_isa!(self.features, |S| for row in 0..count {
+                    along_row::<S>(out.row(row), a.row(row), powers.row(row).start, len);
+                });
+                Ok(())
+            })
+        }
+    }
+}
+
+/// `e^(x - greatest)`. NaN and infinities among the inputs become NaN here, and spread by the sum.
+#[inline(always)]
+fn power<S: Simd>(x: Wide<S>, greatest: Wide<S>) -> Wide<S> {
+    ((x - greatest) * LOG2_E).exp2_weight()
+}
+
+#[inline(always)]
+unsafe fn along_row<S: Simd>(out: Rows, a: Rows, powers: *mut u8, len: usize) {
+    let powers = Rows::floats(powers, 0);
+    // SAFETY: all three have `len` floats.
+    unsafe {
+        let mut greatest = Wide::<S>::splat(f32::NEG_INFINITY);
+        each_span!(len, |span| greatest =
+            greatest.max(a.load(span).first(span.len, f32::NEG_INFINITY)));
+        let greatest = Wide::splat(greatest.greatest());
+        let total = sum_of!(S, len, |span| {
+            let values = power(a.load(span), greatest).first(span.len, 0.0);
+            powers.store(span, values);
+            values
+        });
+        let scale = Wide::<S>::splat(total.recip());
+        each_span!(len, |span| out.store(span, powers.load(span) * scale));
+    }
+}
+
+#[inline(always)]
+unsafe fn down_columns<S: Simd>(out: Rows, a: Rows, len: usize, width: usize) {
+    let mut greatest = [Wide::<S>::splat(f32::NEG_INFINITY); STRIP / WIDE];
+    let [mut totals, mut latest] = [[Wide::<S>::splat(0.0); STRIP / WIDE]; 2];
+    let slot = |span: Span| span.at / WIDE % (STRIP / WIDE);
+    // SAFETY: both have `len` rows of `width` floats.
+    unsafe {
+        for row in 0..len {
+            each_span!(width, |span| greatest[slot(span)] =
+                greatest[slot(span)].max(a.row(row).load(span)));
+        }
+        for row in 0..len {
+            each_span!(width, |span| latest[slot(span)] = latest[slot(span)]
+                + power(a.row(row).load(span), greatest[slot(span)]));
+            if (row + 1) % TERMS == 0 || row + 1 == len {
+                for i in 0..width.div_ceil(WIDE) {
+                    (totals[i], latest[i]) = (totals[i] + latest[i], Wide::splat(0.0));
+                }
+            }
+        }
+        for row in 0..len {
+            each_span!(width, |span| out.row(row).store(
+                span,
+                power(a.row(row).load(span), greatest[slot(span)]) / totals[slot(span)]
+            ));
+        }
+    }
+}

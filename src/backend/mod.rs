@@ -1,0 +1,144 @@
+//! What a device must provide: memory, an in-order queue, and kernels.
+
+pub(crate) mod cpu;
+mod kernel;
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+
+pub(crate) use kernel::{Args, Binary, Kernel, Norm, Operand, Reduce, Unary};
+
+use crate::Result;
+
+/// Which device something is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceId {
+    /// The host.
+    Cpu,
+    /// The CUDA device with this ordinal.
+    Cuda(usize),
+    /// The OpenCL device at this place in the list of all platforms' devices.
+    OpenCl(usize),
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::OpenCl(index) => write!(f, "opencl:{index}"),
+        }
+    }
+}
+
+/// Names memory to its back end: a host address, a `CUdeviceptr` or a `cl_mem`.
+///
+/// Only the back end may add to it, since OpenCL's are not addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(pub *mut u8);
+
+// SAFETY: a handle is only a name; every use of the memory behind it is `unsafe`.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+/// Memory that lives until this is dropped, and on a queue until the work that uses it is done.
+pub(crate) struct Allocation {
+    pub handle: Handle,
+    pub owner: Owner,
+}
+
+/// What frees an [`Allocation`].
+#[allow(dead_code, reason = "the fields are held for their destructors")]
+pub(crate) enum Owner {
+    /// Held inline, which saves a tiny op one call to the allocator.
+    Host(cpu::Block),
+    /// A read-only file.
+    Mapped(std::sync::Arc<memmap2::Mmap>),
+    Other(Box<dyn Send + Sync>),
+}
+
+/// Recorded work that a back end can enqueue as a whole.
+pub(crate) type Replay = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+/// One device. Any thread may call any method.
+///
+/// Work runs in the order of the calls. The CPU finishes it before a call returns; elsewhere a
+/// failure that depends on data surfaces from the next [`download`](Self::download) or
+/// [`sync`](Self::sync).
+pub(crate) trait Backend: Any + Send + Sync {
+    fn id(&self) -> DeviceId;
+
+    /// The hardware, in a few words.
+    fn description(&self) -> String;
+
+    /// Memory aligned for every dtype. `len_bytes` may be zero.
+    fn alloc(&self, len_bytes: usize, zeroed: bool) -> Result<Allocation>;
+
+    /// Enqueues a copy from the host. `bytes` is free for reuse on return.
+    ///
+    /// # Safety
+    /// The range must lie in live memory of this device that no other thread is using.
+    unsafe fn upload(&self, to: Handle, offset_bytes: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for the queue, and copies to the host.
+    ///
+    /// # Safety
+    /// The range must lie in live, written memory of this device.
+    unsafe fn download(&self, from: Handle, offset_bytes: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Waits for the queue.
+    fn sync(&self) -> Result<()>;
+
+    /// Enqueues a built-in kernel.
+    ///
+    /// # Safety
+    /// `args` must be live memory of this device, as the [`Kernel`] variant describes them.
+    unsafe fn launch(&self, kernel: &Kernel, args: Args<'_>) -> Result<()>;
+
+    /// Whether a vendor's library can run this call, and if so whether it is expected to be faster.
+    fn vendor(&self, _kernel: &Kernel, _args: Args<'_>) -> Option<bool> {
+        None
+    }
+
+    /// Enqueues a call that [`vendor`](Self::vendor) accepted.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    unsafe fn launch_vendor(&self, kernel: &Kernel, args: Args<'_>) -> Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.launch(kernel, args) }
+    }
+
+    /// Runs foreign launchers: `call` gets the stream, with the device's context current.
+    ///
+    /// Never called on a back end whose handles are not addresses.
+    fn with_stream(&self, call: &dyn Fn(*mut c_void) -> Result<()>) -> Result<()> {
+        call(std::ptr::null_mut())
+    }
+
+    /// Copies the matrix `weight` into the order that [`Kernel::Matmul`] reads fastest, or gives
+    /// `None` if it is best read as it is.
+    ///
+    /// # Safety
+    /// `weight` must be live memory of this device.
+    unsafe fn repack(&self, _weight: &Operand) -> Result<Option<Allocation>> {
+        Ok(None)
+    }
+
+    /// Undoes [`repack`](Self::repack).
+    ///
+    /// # Safety
+    /// `repacked` must be what that gave, with the matrix's dtype and shape.
+    unsafe fn unpack(&self, _repacked: &Operand) -> Result<Option<Allocation>> {
+        Ok(None)
+    }
+
+    /// Turns what `enqueue` launches into one unit, without running it. With `None`, a replay
+    /// launches each step again.
+    fn instantiate(&self, _enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>> {
+        Ok(None)
+    }
+}

@@ -1,0 +1,170 @@
+//! Element types.
+
+use std::fmt;
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+use super::Quant;
+use crate::Error;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE 754 binary32.
+    F32,
+    /// IEEE 754 binary16.
+    F16,
+    /// bfloat16: the upper half of an `f32`.
+    BF16,
+    /// A 32-bit index.
+    I32,
+    /// A 64-bit index.
+    I64,
+    /// A raw byte.
+    U8,
+    /// One byte, true unless zero.
+    Bool,
+    /// Blocks along the last axis, in one of ggml's layouts. Shapes count values, not bytes.
+    Quant(Quant),
+}
+
+const PLAIN: [DType; 7] = {
+    use DType::*;
+    [F32, F16, BF16, I32, I64, U8, Bool]
+};
+
+impl DType {
+    /// The lower-case name, as in `bf16` or `q4_k`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+            Self::I32 => "i32",
+            Self::I64 => "i64",
+            Self::U8 => "u8",
+            Self::Bool => "bool",
+            Self::Quant(format) => format.name(),
+        }
+    }
+
+    /// Whether this is `f32`, `f16` or `bf16`.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// Whether this is `i32` or `i64`.
+    pub const fn is_index(self) -> bool {
+        matches!(self, Self::I32 | Self::I64)
+    }
+
+    /// The block format, if there is one.
+    pub const fn quant(self) -> Option<Quant> {
+        match self {
+            Self::Quant(format) => Some(format),
+            _ => None,
+        }
+    }
+
+    /// How many values are stored together: 1 unless quantised.
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::Quant(format) => format.block_len(),
+            _ => 1,
+        }
+    }
+
+    /// The bytes that [`block_len`](Self::block_len) values take.
+    pub const fn block_bytes(self) -> usize {
+        match self {
+            Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::BF16 => 2,
+            Self::U8 | Self::Bool => 1,
+            Self::Quant(format) => format.block_bytes(),
+        }
+    }
+
+    /// The bytes that a contiguous tensor of this shape takes.
+    ///
+    /// Fails if that passes `isize::MAX`, or if the last axis is not whole blocks.
+    pub fn len_bytes(self, shape: &[usize]) -> Result<usize, Error> {
+        let layout = super::Layout::contiguous(shape)?;
+        layout.check_blocks(self)?;
+        self.checked_bytes(layout.len())
+    }
+
+    pub(crate) fn checked_bytes(self, count: usize) -> Result<usize, Error> {
+        let blocks = self.quant().map_or(count, |q| count / q.block_len());
+        blocks
+            .checked_mul(self.block_bytes())
+            .filter(|&bytes| isize::try_from(bytes).is_ok())
+            .ok_or_else(|| {
+                let problem = format!("{count} values of {self} pass the address space");
+                Error::shape("tensor", problem)
+            })
+    }
+
+    /// The bytes of `count` values, where `count` is whole blocks within a checked layout.
+    #[inline(always)]
+    pub(crate) const fn bytes(self, count: usize) -> usize {
+        match self {
+            Self::Quant(format) => count / format.block_len() * format.block_bytes(),
+            _ => count * self.block_bytes(),
+        }
+    }
+
+    /// The alignment that kernels may assume of the first element.
+    pub(crate) const fn align(self) -> usize {
+        match self {
+            Self::Quant(_) => 1,
+            _ => self.block_bytes(),
+        }
+    }
+}
+
+impl From<Quant> for DType {
+    fn from(format: Quant) -> Self {
+        Self::Quant(format)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let all = PLAIN.into_iter().chain(Quant::ALL.map(Self::Quant));
+        Error::lookup("dtype", name, all, Self::name)
+    }
+}
+
+/// A Rust type that tensors hold: `f32`, [`f16`], [`bf16`], `i32`, `i64`, `u8` or `bool`.
+pub trait Element:
+    bytemuck::NoUninit + bytemuck::CheckedBitPattern + bytemuck::Zeroable + Send + Sync + Sealed
+{
+    /// The matching dtype.
+    const DTYPE: DType;
+}
+
+mod private {
+    pub trait Sealed {}
+}
+use private::Sealed;
+
+macro_rules! elements {
+    ($($ty:ty => $dtype:ident),*) => {$(
+        impl Sealed for $ty {}
+        impl Element for $ty {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32, i64 => I64, u8 => U8, bool => Bool);

@@ -1,0 +1,157 @@
+//! Memory that tensors own, and the claim that graphs have on it.
+
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::Device;
+use crate::backend::{Allocation, DeviceId, Handle, Operand, Owner};
+use crate::{Error, Result};
+
+/// One allocation on one device.
+pub(crate) struct Buffer {
+    pub handle: Handle,
+    pub device: DeviceId,
+    /// Present until the drop.
+    owner: Option<Owner>,
+    /// Graphs hold this and not the buffer, so a captured tensor still counts as the only owner of
+    /// its buffer and can be given new contents between replays.
+    hold: OnceLock<Arc<Hold>>,
+}
+
+/// What a graph keeps of a buffer.
+#[derive(Default)]
+pub(super) struct Hold {
+    /// The number of readers at work, or -1 for a writer. A replay borrows no tensor, so this does
+    /// at run time what the borrow checker does for other ops.
+    users: AtomicIsize,
+    pub written_by_graph: AtomicBool,
+    /// The memory, once its tensors are gone.
+    orphan: OnceLock<Owner>,
+}
+
+/// An operand, with the buffer that it lies in unless it is the caller's own memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Arg<'a> {
+    pub operand: Operand,
+    pub buffer: Option<&'a Buffer>,
+    /// Set only where the memory is borrowed exclusively for `'a`.
+    pub writable: bool,
+}
+
+impl Arg<'_> {
+    #[inline]
+    pub fn device(&self) -> DeviceId {
+        self.buffer.map_or(DeviceId::Cpu, |buffer| buffer.device)
+    }
+}
+
+impl Device {
+    /// Memory that the caller writes before anything reads it, unless `zeroed`.
+    #[inline]
+    pub(crate) fn alloc(&self, len_bytes: usize, zeroed: bool) -> Result<Buffer> {
+        // A captured op's result can be read before the first replay has written it.
+        let allocation = self
+            .backend()
+            .alloc(len_bytes, zeroed || self.is_capturing())?;
+        Ok(Buffer::new(self.id(), allocation))
+    }
+}
+
+impl Buffer {
+    #[inline]
+    pub fn new(device: DeviceId, Allocation { handle, owner }: Allocation) -> Self {
+        Self {
+            handle,
+            device,
+            owner: Some(owner),
+            hold: OnceLock::new(),
+        }
+    }
+
+    /// The file behind this buffer, which is then read-only.
+    #[inline]
+    pub fn mapping(&self) -> Option<&memmap2::Mmap> {
+        match &self.owner {
+            Some(Owner::Mapped(map)) => Some(map),
+            _ => None,
+        }
+    }
+
+    pub(super) fn share(&self) -> Arc<Hold> {
+        self.hold.get_or_init(Arc::default).clone()
+    }
+
+    /// The claim of the graphs that are alive.
+    #[inline]
+    pub(super) fn held(&self) -> Option<&Hold> {
+        let hold = self.hold.get()?;
+        if Arc::strong_count(hold) > 1 {
+            return Some(hold);
+        }
+        // Pairs with the release in the last graph's drop, which follows its last replay.
+        std::sync::atomic::fence(Ordering::Acquire);
+        None
+    }
+
+    /// Checks that a slice of this memory cannot race with a replay.
+    pub fn check_lendable(&self) -> Result<()> {
+        if self.device != DeviceId::Cpu {
+            return Err(Error::Access(
+                "a GPU tensor is not host memory; copy it with `to_vec`",
+            ));
+        }
+        match self.held() {
+            Some(hold) if hold.written_by_graph.load(Ordering::Relaxed) => Err(Error::Access(
+                "a replay may write this tensor at any time; copy it with `to_vec`",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(hold) = self.hold.get()
+            && let Some(owner) = self.owner.take()
+        {
+            hold.orphan.get_or_init(|| owner);
+        }
+    }
+}
+
+/// Runs `work` while holding every claim, each a buffer and whether it is written.
+pub(super) fn with_claims<'a, T>(
+    claims: impl Iterator<Item = (&'a Hold, bool)> + Clone,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    struct Release<'a, I: Iterator<Item = (&'a Hold, bool)>>(std::iter::Take<I>);
+    impl<'a, I: Iterator<Item = (&'a Hold, bool)>> Drop for Release<'a, I> {
+        fn drop(&mut self) {
+            for (hold, write) in &mut self.0 {
+                hold.users
+                    .fetch_add(if write { 1 } else { -1 }, Ordering::Release);
+            }
+        }
+    }
+
+    let refused = claims.clone().position(|(hold, write)| {
+        let enter = |users| {
+            if write {
+                (users == 0).then_some(-1)
+            } else {
+                (users >= 0).then_some(users + 1)
+            }
+        };
+        hold.users
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, enter)
+            .is_err()
+    });
+    let _release = Release(claims.take(refused.unwrap_or(usize::MAX)));
+    match refused {
+        None => work(),
+        Some(_) => Err(Error::Access(
+            "another thread is using a tensor that a graph shares, and one of the two writes it",
+        )),
+    }
+}

@@ -1,0 +1,241 @@
+//! The one path by which work reaches a back end, and its recording as a [`Graph`].
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::Device;
+use super::buffer::{Arg, Hold, with_claims};
+use crate::backend::{Args, Backend, DeviceId, Replay};
+use crate::{Error, Result};
+
+/// The most operands of a built-in kernel; calls with more pay for an allocation.
+const INLINE_ARGS: usize = 6;
+
+type Step = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+#[derive(Default)]
+struct Recording {
+    steps: Vec<Step>,
+    /// Each buffer once, by address, and whether it is written.
+    holds: HashMap<usize, (Arc<Hold>, bool)>,
+}
+
+thread_local! {
+    /// Apart from the recording, because every op reads it and it needs no destructor.
+    static CAPTURING: Cell<Option<DeviceId>> = const { Cell::new(None) };
+    static RECORDING: RefCell<Recording> = RefCell::default();
+}
+
+/// A recorded sequence of ops, which owns the memory that they use. See [`Device::capture`].
+pub struct Graph {
+    device: Device,
+    /// Declared before `holds`, so that a native graph goes before its memory.
+    native: Option<Replay>,
+    steps: Vec<Step>,
+    holds: Vec<(Arc<Hold>, bool)>,
+}
+
+impl Graph {
+    /// Runs the recorded ops on the present contents of their tensors. This allocates nothing.
+    pub fn replay(&self) -> Result<()> {
+        self.device.refuse_in_capture("replaying a graph")?;
+        let claims = self.holds.iter().map(|(hold, write)| (&**hold, *write));
+        with_claims(claims, || match &self.native {
+            Some(replay) => replay(),
+            None => self.enqueue(),
+        })
+    }
+
+    /// The number of kernels that a replay runs.
+    pub fn launches(&self) -> usize {
+        self.steps.len()
+    }
+
+    fn enqueue(&self) -> Result<()> {
+        self.steps.iter().try_for_each(|step| step())
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} launches on {})", self.launches(), self.device)
+    }
+}
+
+impl Device {
+    /// Records the ops that `record` calls on this thread and device, without running them.
+    ///
+    /// Each [`Graph::replay`] then runs them on the same memory: change inputs with
+    /// [`Tensor::write`](crate::Tensor::write), and read the tensors that `record` returned. Shapes
+    /// are fixed, so give a [`Position`](crate::ops::Position) as a tensor.
+    ///
+    /// Reading or writing a tensor from the host, and ops on borrowed slices, are errors within
+    /// `record`. Making a tensor is not, and happens once.
+    ///
+    /// ```
+    /// use dlkern::{Device, Tensor};
+    ///
+    /// let device = Device::auto()?;
+    /// let mut x = Tensor::from_slice(&device, &[0.0f32; 2], &[2])?;
+    /// let (graph, squares) = device.capture(|| x.mul(&x))?;
+    /// x.write(&[3.0f32, 4.0])?;
+    /// graph.replay()?;
+    /// assert_eq!(squares.to_vec::<f32>()?, [9.0, 16.0]);
+    /// # Ok::<(), dlkern::Error>(())
+    /// ```
+    pub fn capture<T>(&self, record: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        /// Ends the capture, also when `record` fails or panics.
+        struct End;
+        impl Drop for End {
+            fn drop(&mut self) {
+                CAPTURING.set(None);
+                drop(RECORDING.take());
+            }
+        }
+
+        if CAPTURING.get().is_some() {
+            return Err(Error::Capture("starting another capture"));
+        }
+        CAPTURING.set(Some(self.id()));
+        let end = End;
+        let value = record()?;
+        let Recording { steps, holds } = RECORDING.take();
+        drop(end);
+
+        let holds = holds.into_values().collect();
+        let mut graph = Graph {
+            device: self.clone(),
+            native: None,
+            steps,
+            holds,
+        };
+        graph.native = self.backend().instantiate(&|| graph.enqueue())?;
+        Ok((graph, value))
+    }
+
+    #[inline]
+    pub(super) fn is_capturing(&self) -> bool {
+        CAPTURING.get() == Some(self.id())
+    }
+
+    pub(crate) fn refuse_in_capture(&self, what: &'static str) -> Result<()> {
+        if self.is_capturing() {
+            Err(Error::Capture(what))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Runs `work` now, or records it if this thread is capturing.
+    ///
+    /// Whenever `work` runs, its operands are alive and on this device, and no replay races with it.
+    #[inline]
+    pub(crate) fn submit(
+        &self,
+        op: &'static str,
+        args: &[Option<&Arg<'_>>],
+        work: impl Fn(&dyn Backend, Args<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let expected = self.id();
+        if let Some(found) = args
+            .iter()
+            .flatten()
+            .map(|arg| arg.device())
+            .find(|&id| id != expected)
+        {
+            return Err(Error::Device {
+                op,
+                found,
+                expected,
+            });
+        }
+        if self.is_capturing() {
+            return self.record(args, Box::new(work));
+        }
+        exclusive(args, || {
+            gathered(
+                args.iter().map(|arg| arg.map(|arg| &arg.operand)),
+                |operands| work(self.backend(), Args(operands)),
+            )
+        })
+    }
+
+    #[cold]
+    #[allow(clippy::type_complexity)]
+    fn record(
+        &self,
+        args: &[Option<&Arg<'_>>],
+        work: Box<dyn Fn(&dyn Backend, Args<'_>) -> Result<()> + Send + Sync>,
+    ) -> Result<()> {
+        RECORDING.with_borrow_mut(|recording| {
+            for arg in args.iter().flatten() {
+                let hold = arg
+                    .buffer
+                    .ok_or(Error::Capture("an op on a borrowed slice"))?
+                    .share();
+                hold.written_by_graph
+                    .fetch_or(arg.writable, Ordering::Relaxed);
+                let key = Arc::as_ptr(&hold).addr();
+                recording.holds.entry(key).or_insert((hold, false)).1 |= arg.writable;
+            }
+            let operands: Vec<_> = args.iter().map(|arg| arg.map(|arg| arg.operand)).collect();
+            let device = self.clone();
+            recording.steps.push(Box::new(move || {
+                gathered(operands.iter().map(Option::as_ref), |operands| {
+                    work(device.backend(), Args(operands))
+                })
+            }));
+            Ok(())
+        })
+    }
+}
+
+impl Arg<'_> {
+    /// Runs a copy to or from the host, which no replay then races with.
+    pub fn with_host_access<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        exclusive(&[Some(self)], work)
+    }
+}
+
+/// Runs `work` with a claim on each operand that a graph shares.
+#[inline]
+fn exclusive<T>(args: &[Option<&Arg<'_>>], work: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn hold<'a>(arg: &Option<&Arg<'a>>) -> Option<(&'a Hold, bool)> {
+        Some(((*arg)?.buffer?.held()?, (*arg)?.writable))
+    }
+    if args.iter().all(|arg| hold(arg).is_none()) {
+        return work();
+    }
+    gathered(args.iter().map(hold), |holds| {
+        // An op in place names its output twice, and must not wait for itself.
+        let firsts = holds.iter().enumerate().filter_map(|(i, claim)| {
+            let (hold, write) = (*claim)?;
+            let repeated = holds[..i]
+                .iter()
+                .flatten()
+                .any(|(other, _)| std::ptr::eq(*other, hold));
+            (!repeated).then_some((hold, write))
+        });
+        with_claims(firsts, work)
+    })
+}
+
+/// Lends the items as a slice, from the stack where they fit.
+#[inline]
+fn gathered<T, R>(
+    mut items: impl ExactSizeIterator<Item = Option<T>>,
+    then: impl FnOnce(&[Option<T>]) -> R,
+) -> R {
+    let (inline, spilled): ([_; INLINE_ARGS], Vec<_>);
+    let len = items.len();
+    then(if len <= INLINE_ARGS {
+        inline = std::array::from_fn(|_| items.next().flatten());
+        &inline[..len]
+    } else {
+        spilled = items.collect();
+        &spilled
+    })
+}

@@ -1,0 +1,233 @@
+//! Devices, their buffers, and capture and replay.
+
+mod buffer;
+mod capture;
+mod cpu;
+mod route;
+mod select;
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use buffer::{Arg, Buffer};
+pub use capture::Graph;
+pub use cpu::CpuOptions;
+pub use route::{Dispatch, Op, Route, Skip};
+
+use crate::backend::{Args, Backend, DeviceId, Kernel};
+use crate::table::KernelLibrary;
+use crate::{Error, Result};
+
+/// Where ops run, and the rules by which they pick a route.
+///
+/// A `Device` is a cheap handle. The methods that change a rule return a new handle to the same
+/// memory and queue, so a rule can cover one call or a whole model.
+///
+/// ```
+/// use dlkern::{Device, Route, Tensor};
+///
+/// let device = Device::cpu()?.require(Route::Composed);
+/// let a = Tensor::from_slice(&device, &[1.0f32, 2.0], &[2])?;
+/// let twice = a.repeat_interleave(2, 0)?;
+/// assert_eq!(twice.to_vec::<f32>()?, [1.0, 1.0, 2.0, 2.0]);
+/// assert_eq!(twice.route(), Some(Route::Composed));
+/// # Ok::<(), dlkern::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device {
+    shared: Arc<Shared>,
+    pub(crate) rules: Rules,
+}
+
+struct Shared {
+    id: DeviceId,
+    backend: Arc<dyn Backend>,
+    kernels: Option<KernelLibrary>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Rules {
+    pub required: Option<Route>,
+    pub strict: bool,
+    /// A bit for each [`Op`].
+    disabled: u64,
+}
+
+impl Rules {
+    #[inline]
+    pub fn disables(&self, op: Op) -> bool {
+        self.disabled & 1 << op as u32 != 0
+    }
+}
+
+impl Device {
+    /// A handle with the rules that the environment sets.
+    pub(crate) fn from_backend(backend: Arc<dyn Backend>) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            id: backend.id(),
+            backend,
+            kernels: None,
+        });
+        let disabled = setting("DLKERN_DISABLE", |list| {
+            let names = list.split(',').filter(|name| !name.trim().is_empty());
+            let fused = Op::ALL.into_iter().filter(|op| op.is_fused());
+            names
+                .map(|name| Error::lookup("DLKERN_DISABLE", name, fused.clone(), Op::name))
+                .collect()
+        })?;
+        let device = Self {
+            shared,
+            rules: Rules::default(),
+        };
+        Ok(device.disable(&disabled.unwrap_or_else(Vec::new)))
+    }
+
+    /// Which device this is.
+    #[inline]
+    pub fn id(&self) -> DeviceId {
+        self.shared.id
+    }
+
+    /// The hardware in a few words, such as `avx512 with bf16 and vnni, 8 threads`.
+    pub fn description(&self) -> String {
+        self.backend().description()
+    }
+
+    /// Waits until all queued work is done, and reports a failure that it met.
+    pub fn sync(&self) -> Result<()> {
+        self.refuse_in_capture("waiting for the device")?;
+        self.backend().sync()
+    }
+
+    /// A handle whose ops try the launchers of a kernel library first.
+    ///
+    /// `library` is a path, or a name to search for. A launcher that it lacks costs only that
+    /// kernel. A library built for another kind of device is refused before it is loaded.
+    ///
+    /// # Safety
+    /// Loading runs the library's initialisers. Each launcher must have the signature in
+    /// [`Launchers`](crate::table::Launchers), write all of its output unless it fails, stay within
+    /// the sizes that it is given, and be callable from any thread.
+    pub unsafe fn attach(&self, library: impl AsRef<OsStr>) -> Result<Self> {
+        let kind = match self.id() {
+            DeviceId::Cpu => "cpu",
+            DeviceId::Cuda(_) => "cuda",
+            DeviceId::OpenCl(_) => {
+                let problem = "launchers take addresses, which OpenCL buffers do not have".into();
+                return Err(Error::Invalid {
+                    what: "kernel library",
+                    problem,
+                });
+            }
+        };
+        // SAFETY: the caller vouches for the library.
+        let kernels = Some(unsafe { KernelLibrary::open(library.as_ref(), kind) }?);
+        let shared = Shared {
+            id: self.id(),
+            backend: self.shared.backend.clone(),
+            kernels,
+        };
+        Ok(Self {
+            shared: Arc::new(shared),
+            rules: self.rules,
+        })
+    }
+
+    /// The attached kernel library, which can say what it supports.
+    #[inline]
+    pub fn kernels(&self) -> Option<&KernelLibrary> {
+        self.shared.kernels.as_ref()
+    }
+
+    /// A handle whose ops take `route` or fail. `None` lifts the requirement.
+    #[must_use]
+    pub fn require(&self, route: impl Into<Option<Route>>) -> Self {
+        self.with_rules(Rules {
+            required: route.into(),
+            ..self.rules
+        })
+    }
+
+    /// A handle on which a launcher that the attached library lacks is an error.
+    #[must_use]
+    pub fn strict(&self, strict: bool) -> Self {
+        self.with_rules(Rules {
+            strict,
+            ..self.rules
+        })
+    }
+
+    /// A handle on which exactly these [fused](Op::is_fused) ops run by the `composed` route.
+    ///
+    /// This replaces the list from `DLKERN_DISABLE`. An op that is not fused is already as simple as
+    /// it can be, and is not affected.
+    #[must_use]
+    pub fn disable(&self, ops: &[Op]) -> Self {
+        let fused = ops.iter().filter(|op| op.is_fused());
+        let disabled = fused.fold(0, |bits, &op| bits | 1 << op as u32);
+        self.with_rules(Rules {
+            disabled,
+            ..self.rules
+        })
+    }
+
+    fn with_rules(&self, rules: Rules) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            rules,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.shared.backend
+    }
+
+    /// The back end, if it is a `B`.
+    pub(crate) fn backend_as<B: Backend>(&self) -> Option<&B> {
+        (self.backend() as &dyn std::any::Any).downcast_ref()
+    }
+
+    /// Runs or records a built-in kernel, unless its output is empty.
+    ///
+    /// # Safety
+    /// `args` must be as `kernel` describes them.
+    #[inline]
+    pub(crate) unsafe fn launch(
+        &self,
+        op: Op,
+        kernel: Kernel,
+        args: &[Option<&Arg<'_>>],
+    ) -> Result<()> {
+        self.submit(op.name(), args, move |backend, args: Args<'_>| {
+            if args[0].layout.is_empty() {
+                return Ok(());
+            }
+            // SAFETY: `submit` keeps the operands alive and on this device; the caller checked the rest.
+            unsafe { backend.launch(&kernel, args) }
+        })
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.id())
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.id().fmt(f)
+    }
+}
+
+/// Parses an environment variable. An empty one counts as not set.
+fn setting<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let value = value.to_string_lossy();
+    Some(value.trim())
+        .filter(|value| !value.is_empty())
+        .map(parse)
+        .transpose()
+}

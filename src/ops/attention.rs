@@ -1,0 +1,287 @@
+//! Scaled dot-product attention.
+
+use super::call::Call;
+use super::operands::{Output, allocate, dims, ensure, float, has_dtype, scalar, widened};
+use super::position::{Position, count_from};
+use crate::backend::Kernel;
+use crate::data::{DType, Quant};
+use crate::device::{Device, Dispatch, Op};
+use crate::tensor::{Tensor, View};
+use crate::{Error, Result};
+
+/// The options of [`attention`]. By default every query sees every key.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attention<'a> {
+    causal: bool,
+    scale: Option<f32>,
+    window: Option<usize>,
+    softcap: Option<f32>,
+    mask: Option<View<'a>>,
+    position: Option<Position<'a>>,
+}
+
+impl<'a> Attention<'a> {
+    /// Each query sees no key after its own. The last query's own key is the last key.
+    pub fn causal() -> Self {
+        Self {
+            causal: true,
+            ..Self::default()
+        }
+    }
+
+    /// Multiplies the scores by `scale` instead of `1/√D`.
+    #[must_use]
+    pub fn scale(self, scale: impl Into<Option<f32>>) -> Self {
+        Self {
+            scale: scale.into(),
+            ..self
+        }
+    }
+
+    /// Each query sees only its `keys` latest keys, its own among them. This implies causality.
+    #[must_use]
+    pub fn window(self, keys: impl Into<Option<usize>>) -> Self {
+        Self {
+            window: keys.into(),
+            ..self
+        }
+    }
+
+    /// Replaces each scaled score `s` by `cap * tanh(s / cap)`.
+    #[must_use]
+    pub fn softcap(self, cap: impl Into<Option<f32>>) -> Self {
+        Self {
+            softcap: cap.into(),
+            ..self
+        }
+    }
+
+    /// A mask that broadcasts to `[B, Hq, Sq, Skv]`: bool keeps a key, and a float is added.
+    #[must_use]
+    pub fn mask(self, mask: impl Into<View<'a>>) -> Self {
+        Self {
+            mask: Some(mask.into()),
+            ..self
+        }
+    }
+
+    /// Lets `k` and `v` be whole caches, of which the first `position + Sq` rows are in use.
+    #[must_use]
+    pub fn at(self, position: impl Into<Position<'a>>) -> Self {
+        Self {
+            position: Some(position.into()),
+            ..self
+        }
+    }
+}
+
+/// Checks the dtype of keys or values.
+pub(super) fn cached<'a>(op: Op, name: &'static str, view: View<'a>) -> Result<View<'a>> {
+    let accepted =
+        view.dtype().is_float() || matches!(view.dtype(), DType::Quant(Quant::Q8_0 | Quant::Q4_0));
+    has_dtype(op, name, view, accepted, "f32, f16, bf16, q8_0 or q4_0")
+}
+
+/// `softmax(q · kᵀ * scale) · v`, for `q [B, Hq, Sq, D]`, `k [B, Hkv, Skv, D]` and `v [B, Hkv, Skv, Dv]`.
+///
+/// Query head `h` reads key head `h / (Hq / Hkv)` where it lies, and the score matrix is never held
+/// whole. `k` and `v` may be q8_0 or q4_0. A query that is left with no key gives zeros.
+pub fn attention<'a>(
+    device: &Device,
+    q: impl Into<View<'a>>,
+    k: impl Into<View<'a>>,
+    v: impl Into<View<'a>>,
+    options: Attention<'a>,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    attend(device, [q.into(), k.into(), v.into()], options, out.into())
+}
+
+fn attend(
+    device: &Device,
+    [q, k, v]: [View<'_>; 3],
+    mut options: Attention<'_>,
+    out: Output<'_>,
+) -> Result<Dispatch> {
+    let op = Op::Attention;
+    let (q, mut k, mut v) = (float(op, "q", q)?, cached(op, "k", k)?, cached(op, "v", v)?);
+    let [batch, heads, queries, dim] = dims(op, "q", &q, "[B, Hq, Sq, D]")?;
+    let [k_batch, kv_heads, keys, k_dim] = dims(op, "k", &k, "[B, Hkv, Skv, D]")?;
+    let [v_batch, v_heads, values, v_dim] = dims(op, "v", &v, "[B, Hkv, Skv, Dv]")?;
+    let (q_shape, k_shape) = (q.shape(), k.shape());
+    ensure!(
+        op,
+        (k_batch == batch || k_batch == 1) && k_dim == dim,
+        "`q` {q_shape:?} and `k` {k_shape:?} differ in batch or head size"
+    );
+    ensure!(
+        op,
+        [v_batch, v_heads, values] == k_shape[..3],
+        "`k` {k_shape:?} and `v` {:?} differ before the last axis",
+        v.shape()
+    );
+    ensure!(
+        op,
+        heads.is_multiple_of(kv_heads),
+        "the {heads} heads of `q` {q_shape:?} are not a multiple of the {kv_heads} of `k` {k_shape:?}"
+    );
+    (k, v) = (
+        k.broadcast(&[batch, kv_heads, keys, dim])?,
+        v.broadcast(&[batch, kv_heads, keys, v_dim])?,
+    );
+
+    let invalid = |problem| {
+        Err(Error::Invalid {
+            what: op.name(),
+            problem,
+        })
+    };
+    let scale = options
+        .scale
+        .unwrap_or((dim.max(1) as f64).sqrt().recip() as f32);
+    let Attention {
+        window, softcap, ..
+    } = options;
+    if !scale.is_finite() {
+        return invalid(format!("`scale` is {scale}, but must be finite"));
+    } else if let Some(cap) = softcap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
+        return invalid(format!("`softcap` is {cap}, but must be positive"));
+    } else if window == Some(0) {
+        return invalid("`window` is 0, but must at least hold the query's own key".into());
+    }
+    options.causal |= window.is_some();
+
+    if let Some(mask) = &mut options.mask {
+        has_dtype(
+            op,
+            "mask",
+            *mask,
+            mask.dtype().is_float() || mask.dtype() == DType::Bool,
+            "bool or a float",
+        )?;
+        *mask = mask.with(
+            mask.layout()
+                .broadcast(op.name(), &[batch, heads, queries, keys])?,
+        );
+    }
+    if let Some(Position::At(start)) = options
+        .position
+        .map(|at| at.check(op, queries, keys, "`k`"))
+        .transpose()?
+    {
+        let used = 0..start + queries;
+        (k, v) = (k.narrow(2, used.clone())?, v.narrow(2, used.clone())?);
+        options.mask = options.mask.map(|mask| mask.narrow(3, used)).transpose()?;
+    }
+    let out = out.expect(device, op, q.dtype(), &[batch, heads, queries, v_dim])?;
+
+    let window = window.filter(|&window| window < keys);
+    let kernel = Kernel::Attention {
+        scale,
+        causal: options.causal,
+        window,
+        softcap,
+    };
+    let position = options.position.as_ref().and_then(Position::view);
+    let mut call = Call::new(device, op);
+    // SAFETY: every shape and dtype was checked above.
+    unsafe {
+        call.builtin(
+            kernel,
+            [
+                Some(&out),
+                Some(&q),
+                Some(&k),
+                Some(&v),
+                options.mask.as_ref(),
+                position,
+            ],
+        )
+    }?;
+    call.composed(|device| compose(device, [q, k, v], options.scale(scale).window(window), out))
+}
+
+/// Repeats the key heads, and takes as many queries at a time as keep the scores small.
+fn compose(
+    device: &Device,
+    [q, k, v]: [View<'_>; 3],
+    options: Attention<'_>,
+    out: View<'_>,
+) -> Result<()> {
+    const SCORES: usize = 1 << 22;
+    let op = Op::Attention;
+    let ([batch, heads, queries, _], [_, kv_heads, keys, _]) = (q.dims()?, k.dims()?);
+    if out.layout().is_empty() || keys == 0 {
+        return out.copy_from(
+            device,
+            op,
+            &scalar(device, 0.0)?.view().broadcast(out.shape())?,
+        );
+    }
+    let [k, v] = [k, v].map(|view| widened(device, view)?.repeat_interleave(heads / kv_heads, 1));
+    let (k, v) = (k?.transpose(2, 3)?, v?);
+    let number = |value| scalar(device, value);
+    // Zero where `margin` is positive, and minus infinity elsewhere.
+    let keep = |margin: Tensor| margin.relu()?.minimum(&number(1.0)?)?.log();
+
+    let position = options.position.as_ref().and_then(Position::view);
+    let key_places = count_from(device, op, None, keys)?;
+    let mut ends = count_from(device, op, position, queries)?.add(&number(1.0)?)?;
+    if position.is_none() {
+        ends = ends.add(&number(keys as f32 - queries as f32)?)?;
+    }
+    let ends = ends.reshape(&[queries, 1])?;
+
+    let step = (SCORES / (batch * heads * keys)).max(1);
+    (0..queries).step_by(step).try_for_each(|start| {
+        let rows = start..queries.min(start + step);
+        let scale = number(options.scale.unwrap_or(1.0))?;
+        let mut scores = widened(device, q.narrow(2, rows.clone())?)?
+            .matmul(&k)?
+            .mul(&scale)?;
+        if let Some(cap) = options.softcap.map(number).transpose()? {
+            scores = scores.div(&cap)?.tanh()?.mul(&cap)?;
+        }
+        if let Some(mask) = options.mask {
+            let wide = widened(device, mask.narrow(2, rows.clone())?)?;
+            scores = scores.add(&if mask.dtype() == DType::Bool {
+                keep(wide)?
+            } else {
+                wide
+            })?;
+        }
+        let ends = ends.narrow(
+            0,
+            if options.causal {
+                rows.clone()
+            } else {
+                queries - 1..queries
+            },
+        )?;
+        let ages = ends.sub(&key_places)?;
+        if let Some(window) = options.window {
+            scores = scores.add(&keep(number(window as f32 + 1.0)?.sub(&ages)?)?)?;
+        }
+        scores = scores.add(&keep(ages)?)?;
+        // The two floors turn a row with no key into zeros, where `softmax` would give NaN.
+        let powers = scores
+            .sub(&scores.max(-1, true)?.maximum(&number(f32::MIN)?)?)?
+            .exp()?;
+        let total = powers.sum(-1, true)?.maximum(&number(f32::MIN_POSITIVE)?)?;
+        out.narrow(2, rows)?
+            .copy_from(device, op, &powers.matmul(&v)?.div(&total)?.view())
+    })
+}
+
+impl Tensor {
+    /// Attention with `self` as the queries. See [`ops::attention`](attention).
+    pub fn attention<'a>(
+        &self,
+        k: impl Into<View<'a>>,
+        v: impl Into<View<'a>>,
+        options: Attention<'_>,
+    ) -> Result<Tensor> {
+        let (k, v) = (k.into(), v.into());
+        allocate(|out| attend(self.device(), [self.view(), k, v], options, out))
+    }
+}

@@ -1,0 +1,88 @@
+//! Changing the dtype.
+
+use super::call::Call;
+use super::operands::{Output, allocate, float, has_dtype};
+use crate::Result;
+use crate::data::{DType, Quant};
+use crate::device::{Device, Dispatch, Op};
+use crate::tensor::{Tensor, View};
+
+pub(super) fn convert(
+    device: &Device,
+    op: Op,
+    a: View<'_>,
+    dtype: DType,
+    out: Output<'_>,
+) -> Result<Dispatch> {
+    let out = out.expect(device, op, dtype, a.shape())?;
+    Call::new(device, op)
+        .builtin_steps(|device, op| out.copy_from(device, op, &a))?
+        .finish()
+}
+
+/// Converts to `dtype`; with `a`'s own dtype, this is a copy.
+///
+/// Floats round to nearest, ties to even. A float becomes an index by dropping its fraction: values
+/// out of range saturate, and NaN gives 0.
+pub fn cast<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    dtype: DType,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    convert(device, Op::Cast, a.into(), dtype, out.into())
+}
+
+/// Packs floats into blocks along the last axis, in a format that [`Quant::can_quantize`].
+pub fn quantize<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    format: Quant,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    convert(
+        device,
+        Op::Quantize,
+        float(Op::Quantize, "a", a)?,
+        format.into(),
+        out.into(),
+    )
+}
+
+/// Expands a quantised tensor to f32, or to the float dtype that `out` has.
+pub fn dequantize<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    let (a, out) = (a.into(), out.into());
+    has_dtype(
+        Op::Dequantize,
+        "a",
+        a,
+        a.dtype().quant().is_some(),
+        "quantised",
+    )?;
+    let dtype = out
+        .dtype()
+        .filter(|dtype| dtype.is_float())
+        .unwrap_or(DType::F32);
+    convert(device, Op::Dequantize, a, dtype, out)
+}
+
+impl Tensor {
+    /// See [`ops::cast`](cast).
+    pub fn cast(&self, dtype: DType) -> Result<Tensor> {
+        allocate(|out| cast(self.device(), self, dtype, out))
+    }
+
+    /// See [`ops::quantize`](quantize).
+    pub fn quantize(&self, format: Quant) -> Result<Tensor> {
+        allocate(|out| quantize(self.device(), self, format, out))
+    }
+
+    /// Expands a quantised tensor to f32.
+    pub fn dequantize(&self) -> Result<Tensor> {
+        allocate(|out| dequantize(self.device(), self, out))
+    }
+}

@@ -1,0 +1,140 @@
+//! Ops that take indices from a tensor.
+
+use super::call::Call;
+use super::operands::{Input, Output, allocate, dims, ensure, float, index, read_as, write_as};
+use crate::Result;
+use crate::backend::Kernel;
+use crate::data::{DType, axis_index};
+use crate::device::{Device, Dispatch, Op};
+use crate::tensor::{Tensor, View};
+
+/// NumPy's `take`: replaces `axis` of `a` by the slices that `indices` name.
+///
+/// A negative index counts from the end, and one out of range is an error. A quantised `a` gives
+/// f32, which makes this the embedding look-up for every kind of table.
+pub fn gather<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    indices: impl Into<View<'a>>,
+    axis: isize,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    take(device, a.into(), indices.into(), axis, out.into())
+}
+
+fn take(
+    device: &Device,
+    a: View<'_>,
+    indices: View<'_>,
+    axis: isize,
+    out: Output<'_>,
+) -> Result<Dispatch> {
+    let op = Op::Gather;
+    let indices = index(op, "indices", indices)?;
+    let (shape, axis) = (a.layout().shape, axis_index(op.name(), axis, a.shape())?);
+    let quantised = a.dtype().quant().is_some();
+    ensure!(
+        op,
+        !quantised || axis + 1 < shape.len(),
+        "the last axis of a {} tensor cannot be gathered",
+        a.dtype()
+    );
+    let dtype = if quantised { DType::F32 } else { a.dtype() };
+    let out = out.expect(
+        device,
+        op,
+        dtype,
+        &shape.splice(axis..axis + 1, indices.shape())?,
+    )?;
+
+    let (outer, inner) = (
+        shape[..axis].iter().product(),
+        shape[axis + 1..].iter().product(),
+    );
+    let count = indices.layout().len();
+    read_as(device, a, &[outer, shape[axis], inner], |a| {
+        read_as(device, indices, &[count], |indices| {
+            write_as(device, op, out, &[outer, count, inner], |out| {
+                let views = [Some(&out), Some(&a), Some(&indices)];
+                // SAFETY: the shapes were just made to match, and the kernel checks the indices.
+                unsafe {
+                    Call::new(device, op)
+                        .builtin(Kernel::Gather, views)?
+                        .finish()
+                }
+            })
+        })
+    })
+}
+
+/// `a [N, D]` with row `i` of `b [M, D]` added to row `indices[i]`.
+///
+/// Rows are added in order and in f32, so repeated indices give the same result on every run.
+pub fn scatter_add<'a>(
+    device: &Device,
+    a: impl Into<Input<'a>>,
+    indices: impl Into<View<'a>>,
+    b: impl Into<View<'a>>,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    let op = Op::ScatterAdd;
+    let (a, out) = out.into().with_input(op, "a", a.into())?;
+    let (indices, b) = (index(op, "indices", indices)?, float(op, "b", b)?);
+    let ([_, dim], [count]) = (
+        dims(op, "a", &a, "[N, D]")?,
+        dims(op, "indices", &indices, "[M]")?,
+    );
+    ensure!(
+        op,
+        b.shape() == [count, dim],
+        "`b` is {:?}, but {count} indices into {:?} need {:?}",
+        b.shape(),
+        a.shape(),
+        [count, dim]
+    );
+    ensure!(
+        op,
+        a.shape()[0] > 0 || count == 0,
+        "{count} indices point into {:?}, which has no rows",
+        a.shape()
+    );
+    let out = out.expect(device, op, a.dtype(), a.shape())?;
+
+    let add = |device: &Device, op| {
+        let mut wide = (out.dtype() != DType::F32)
+            .then(|| Tensor::alloc(device, DType::F32, a.shape(), false))
+            .transpose()?;
+        let sums = wide.as_mut().map_or(out, Tensor::fresh_mut);
+        if sums.0.operand.handle != a.0.operand.handle {
+            sums.copy_from(device, op, &a)?;
+        }
+        // SAFETY: `sums` is f32, the shapes match, and the kernel checks the indices.
+        unsafe {
+            device.launch(
+                op,
+                Kernel::ScatterAdd,
+                &[Some(&sums.0), Some(&indices.0), Some(&b.0)],
+            )
+        }?;
+        wide.map_or(Ok(()), |wide| out.copy_from(device, op, &wide.view()))
+    };
+    Call::new(device, op).builtin_steps(add)?.finish()
+}
+
+impl Tensor {
+    /// See [`ops::gather`](gather).
+    pub fn gather<'a>(&self, indices: impl Into<View<'a>>, axis: isize) -> Result<Tensor> {
+        let indices = indices.into();
+        allocate(|out| take(self.device(), self.view(), indices, axis, out))
+    }
+
+    /// See [`ops::scatter_add`](scatter_add).
+    pub fn scatter_add<'a>(
+        &self,
+        indices: impl Into<View<'a>>,
+        b: impl Into<View<'a>>,
+    ) -> Result<Tensor> {
+        let (indices, b): (View<'_>, View<'_>) = (indices.into(), b.into());
+        allocate(|out| scatter_add(self.device(), self, indices, b, out))
+    }
+}

@@ -1,0 +1,332 @@
+//! Matrix products.
+
+use std::fmt;
+
+use super::call::Call;
+use super::operands::{
+    Output, allocate, dims, ensure, float, has_dtype, read_as, widened, write_as,
+};
+use crate::backend::{Allocation, Kernel};
+use crate::data::{DType, Layout, broadcast_shapes};
+use crate::device::{Buffer, Device, Dispatch, Op};
+use crate::tensor::{Tensor, View};
+use crate::{Error, Result};
+
+/// The matrix product, with PyTorch's rules for vectors and for broadcasting leading axes.
+pub fn matmul<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    b: impl Into<View<'a>>,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    batched(device, a.into(), b.into(), out.into())
+}
+
+fn batched(device: &Device, a: View<'_>, b: View<'_>, out: Output<'_>) -> Result<Dispatch> {
+    let op = Op::Matmul;
+    let a = float(op, "a", a)?;
+    let b = has_dtype(op, "b", b, b.dtype() == a.dtype(), a.dtype().name())?;
+    let (a_shape, b_shape) = (a.shape(), b.shape());
+    let inner = b_shape.get(b_shape.len().saturating_sub(2));
+    ensure!(
+        op,
+        inner.is_some() && a_shape.last() == inner,
+        "{a_shape:?} and {b_shape:?} cannot be multiplied"
+    );
+
+    // A vector becomes a matrix of one row, and that axis is left out of the result.
+    let (has_m, has_n) = (a_shape.len() > 1, b_shape.len() > 1);
+    let a_rows = if has_m {
+        *a.layout()
+    } else {
+        a.layout().splice(0..0, &[1])?
+    };
+    let b_rows = if has_n {
+        b.layout().transpose(-1, -2)?
+    } else {
+        b.layout().splice(0..0, &[1])?
+    };
+    let (a_batch, &[m, k]) = a_rows.shape().split_last_chunk().expect("a matrix");
+    let (b_batch, &[n, _]) = b_rows.shape().split_last_chunk().expect("a matrix");
+    let batch = broadcast_shapes(op.name(), a_batch, b_batch)?;
+    let batched = |last: &[usize]| batch.splice(batch.len()..batch.len(), last);
+
+    let kept = &[m, n][usize::from(!has_m)..1 + usize::from(has_n)];
+    let out = out.expect(device, op, a.dtype(), &batched(kept)?)?;
+    let mut out = out.reshape(&batched(&[m, n])?)?;
+    let mut a = a.with(a_rows.broadcast(op.name(), &batched(&[m, k])?)?);
+    let mut b = b.with(b_rows.broadcast(op.name(), &batched(&[n, k])?)?);
+
+    // Where the last batch axis shares one `b`, its rows make one taller product.
+    while let [.., len, m, _] = *a.shape() {
+        let axis = a.shape().len() - 3;
+        let merged = |view: &View<'_>| {
+            view.layout()
+                .reshape(&view.layout().shape.splice(axis..axis + 2, &[len * m])?)
+        };
+        let shares_b = len == 1 || b.layout().strides()[axis] == 0;
+        let (true, Some(a_rows), Some(out_rows)) = (shares_b, merged(&a)?, merged(&out)?) else {
+            break;
+        };
+        (a, out, b) = (
+            a.with(a_rows),
+            out.with(out_rows),
+            b.with(b.layout().splice(axis..axis + 1, &[])?),
+        );
+    }
+
+    let (kernel, views) = (
+        Kernel::Matmul { repacked: false },
+        [Some(&out), Some(&a), Some(&b)],
+    );
+    // SAFETY: the three are floats with equal leading axes, then [M, N], [M, K] and [N, K].
+    unsafe {
+        Call::new(device, op)
+            .vendor(kernel, views)?
+            .builtin(kernel, views)?
+            .finish()
+    }
+}
+
+/// A weight for [`linear`], put once into the order that its device reads fastest.
+///
+/// A float weight is used where it lies, so a mapped file is not copied. On the CPU a quantised
+/// weight is copied, at the same size: drop the original, unless it is mapped, in which case it
+/// gives its pages back by itself.
+#[derive(Clone)]
+pub struct Weight {
+    /// With `repacked`, only its shape and dtype mean what they say.
+    tensor: Tensor,
+    repacked: bool,
+}
+
+impl Weight {
+    /// Prepares a float or quantised matrix `[N, K]`.
+    pub fn new(tensor: &Tensor) -> Result<Self> {
+        weight_dims(&tensor.view())?;
+        let (device, View(arg)) = (tensor.device(), tensor.view());
+        device.refuse_in_capture("preparing a weight")?;
+        // SAFETY: the tensor is a live matrix on this device.
+        let Some(allocation) =
+            arg.with_host_access(|| unsafe { device.backend().repack(&arg.operand) })?
+        else {
+            return Ok(Self {
+                tensor: tensor.contiguous()?,
+                repacked: false,
+            });
+        };
+        tensor.evict();
+        Ok(Self {
+            tensor: matrix(device, allocation, tensor.view())?,
+            repacked: true,
+        })
+    }
+
+    /// `[N, K]`
+    pub fn shape(&self) -> &[usize] {
+        self.tensor.shape()
+    }
+
+    /// The dtype of the matrix that was prepared.
+    pub fn dtype(&self) -> DType {
+        self.tensor.dtype()
+    }
+}
+
+impl fmt::Debug for Weight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Weight").field(&self.tensor).finish()
+    }
+}
+
+/// A tensor over `allocation`, with the shape and dtype of `like`.
+fn matrix(device: &Device, allocation: Allocation, like: View<'_>) -> Result<Tensor> {
+    Ok(Tensor::from_buffer(
+        device,
+        Buffer::new(device.id(), allocation),
+        like.dtype(),
+        Layout::contiguous(like.shape())?,
+    ))
+}
+
+/// What [`linear`] takes as its weight: a `&Weight`, a `&Tensor` or a [`View`].
+#[derive(Clone, Copy)]
+pub struct WeightRef<'a> {
+    view: View<'a>,
+    repacked: bool,
+}
+
+impl<'a> From<&'a Weight> for WeightRef<'a> {
+    fn from(weight: &'a Weight) -> Self {
+        Self {
+            view: weight.tensor.view(),
+            repacked: weight.repacked,
+        }
+    }
+}
+
+impl<'a, T: Into<View<'a>>> From<T> for WeightRef<'a> {
+    fn from(view: T) -> Self {
+        Self {
+            view: view.into(),
+            repacked: false,
+        }
+    }
+}
+
+impl WeightRef<'_> {
+    /// A copy in ggml's order, if the weight is repacked.
+    fn unpacked(&self, device: &Device) -> Result<Option<Tensor>> {
+        if !self.repacked {
+            return Ok(None);
+        }
+        let found = self.view.0.device();
+        if found != device.id() {
+            return Err(Error::Device {
+                op: Op::Linear.name(),
+                found,
+                expected: device.id(),
+            });
+        }
+        // SAFETY: this device repacked it, and nothing writes a weight.
+        let allocation = unsafe { device.backend().unpack(&self.view.0.operand) }?;
+        allocation
+            .map(|allocation| matrix(device, allocation, self.view))
+            .transpose()
+    }
+}
+
+fn weight_dims(weight: &View<'_>) -> Result<[usize; 2]> {
+    let accepted = weight.dtype().is_float() || weight.dtype().quant().is_some();
+    has_dtype(
+        Op::Linear,
+        "weight",
+        *weight,
+        accepted,
+        "f32, f16, bf16 or quantised",
+    )?;
+    dims(Op::Linear, "weight", weight, "[N, K]")
+}
+
+/// `a · weightᵀ + bias`, for `a [.., K]`, `weight [N, K]` and `bias [N]`.
+///
+/// The weight's dtype may differ from `a`'s. `a` may be rounded to the weight's 16-bit type, or to
+/// 8-bit blocks for a quantised weight. f32 by f32 is never rounded.
+pub fn linear<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    weight: impl Into<WeightRef<'a>>,
+    bias: Option<View<'a>>,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    affine(device, a.into(), weight.into(), bias, out.into())
+}
+
+fn affine(
+    device: &Device,
+    a: View<'_>,
+    weight: WeightRef<'_>,
+    bias: Option<View<'_>>,
+    out: Output<'_>,
+) -> Result<Dispatch> {
+    let op = Op::Linear;
+    let a = float(op, "a", a)?;
+    let [n, k] = weight_dims(&weight.view)?;
+    ensure!(
+        op,
+        a.shape().last() == Some(&k),
+        "`a` is {:?}, but `weight` {:?} needs rows of {k}",
+        a.shape(),
+        [n, k]
+    );
+    if let Some(bias) = bias {
+        ensure!(
+            op,
+            bias.shape() == [n],
+            "`bias` is {:?}, but `weight` {:?} needs [{n}]",
+            bias.shape(),
+            [n, k]
+        );
+        float(op, "bias", bias)?;
+    }
+    let last = a.shape().len() - 1;
+    let m = a.shape()[..last].iter().product();
+    let out = out.expect(
+        device,
+        op,
+        a.dtype(),
+        &a.layout().shape.splice(last..last + 1, &[n])?,
+    )?;
+
+    let kernel = Kernel::Matmul {
+        repacked: weight.repacked,
+    };
+    read_as(device, a, &[m, k], |a| {
+        write_as(device, op, out, &[m, n], |out| {
+            let mut call = Call::new(device, op);
+            let views = [Some(&out), Some(&a), Some(&weight.view), bias.as_ref()];
+            // SAFETY: the shapes are [M, N], [M, K], [N, K] and [N], with the dtypes checked above.
+            unsafe { call.vendor(kernel, views)?.builtin(kernel, views) }?;
+            call.composed(|device| {
+                compose(
+                    device,
+                    a,
+                    weight
+                        .unpacked(device)?
+                        .as_ref()
+                        .map_or(weight.view, Tensor::view),
+                    bias,
+                    out,
+                )
+            })
+        })
+    })
+}
+
+/// Widens a few rows of the weight at a time, so that a quantised one is never expanded whole.
+fn compose(
+    device: &Device,
+    a: View<'_>,
+    weight: View<'_>,
+    bias: Option<View<'_>>,
+    out: View<'_>,
+) -> Result<()> {
+    const ROWS: usize = 1024;
+    let (a, n) = (widened(device, a)?, weight.shape()[0]);
+    (0..n).step_by(ROWS).try_for_each(|start| {
+        let rows = start..n.min(start + ROWS);
+        let mut product =
+            a.matmul(&widened(device, weight.narrow(0, rows.clone())?)?.transpose(0, 1)?)?;
+        if let Some(bias) = bias {
+            product = product.add(bias.narrow(0, rows.clone())?)?;
+        }
+        out.narrow(1, rows)?
+            .copy_from(device, Op::Linear, &product.view())
+    })
+}
+
+impl Tensor {
+    /// See [`ops::matmul`](matmul).
+    pub fn matmul<'a>(&self, b: impl Into<View<'a>>) -> Result<Tensor> {
+        let b = b.into();
+        allocate(|out| batched(self.device(), self.view(), b, out))
+    }
+
+    /// See [`ops::linear`](linear).
+    pub fn linear<'a>(
+        &self,
+        weight: impl Into<WeightRef<'a>>,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let weight = weight.into();
+        allocate(|out| {
+            affine(
+                self.device(),
+                self.view(),
+                weight,
+                bias.map(Tensor::view),
+                out,
+            )
+        })
+    }
+}

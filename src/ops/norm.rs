@@ -1,0 +1,198 @@
+//! Normalisation along the last axis.
+
+use super::call::Call;
+use super::launchers::Launcher;
+use super::operands::{Input, Output, allocate, ensure, float, scalar, widened};
+use crate::backend::{Kernel, Norm};
+use crate::device::{Device, Dispatch, Op};
+use crate::tensor::{Tensor, View};
+use crate::{Error, Result};
+
+/// Checks a vector with one value for each element of a row.
+fn per_element<'a>(op: Op, name: &'static str, vector: View<'a>, a: &View<'_>) -> Result<View<'a>> {
+    let fits = a.shape().last().is_some_and(|len| vector.shape() == [*len]);
+    ensure!(
+        op,
+        fits,
+        "`{name}` is {:?}, but must match the last axis of `a`, {:?}",
+        vector.shape(),
+        a.shape()
+    );
+    float(op, name, vector)
+}
+
+fn kernel(op: Op, kind: Norm, eps: f32) -> Result<Kernel> {
+    if eps >= 0.0 {
+        return Ok(Kernel::Norm { kind, eps });
+    }
+    Err(Error::Invalid {
+        what: op.name(),
+        problem: format!("`eps` is {eps}, but must not be negative"),
+    })
+}
+
+/// `rows, dim`
+fn rows_and_dim(a: &View<'_>) -> [usize; 2] {
+    let (rows, dim) = a.shape().split_at(a.shape().len() - 1);
+    [rows.iter().product(), dim[0]]
+}
+
+/// `x / sqrt(mean(x²) + eps) * weight`, from simpler ops.
+fn scaled(x: &Tensor, weight: View<'_>, eps: f32) -> Result<Tensor> {
+    let power = x.mul(x)?.mean(-1, true)?.add(&scalar(x.device(), eps)?)?;
+    x.mul(&power.rsqrt()?)?.mul(weight)
+}
+
+/// `a / sqrt(mean(a²) + eps) * weight`.
+pub fn rms_norm<'a>(
+    device: &Device,
+    a: impl Into<Input<'a>>,
+    weight: impl Into<View<'a>>,
+    eps: f32,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    let op = Op::RmsNorm;
+    let (a, out) = out.into().with_input(op, "a", a.into())?;
+    let weight = per_element(op, "weight", weight.into(), &a)?;
+    let out = out.expect(device, op, a.dtype(), a.shape())?;
+
+    let (mut call, kernel) = (Call::new(device, op), kernel(op, Norm::Rms, eps)?);
+    // SAFETY: all are floats; `out` has `a`'s shape, and `weight` its last axis.
+    unsafe {
+        call.library(
+            || Launcher::RmsNorm(eps, rows_and_dim(&a)),
+            &[&a, &weight, &out],
+        )?
+        .builtin(kernel, [Some(&out), Some(&a), Some(&weight)])?;
+    }
+    call.composed(|device| {
+        out.copy_from(
+            device,
+            op,
+            &scaled(&widened(device, a)?, weight, eps)?.view(),
+        )
+    })
+}
+
+/// Writes `a + residual` to `sum`, and its [`rms_norm`] to `out`.
+///
+/// With `residual` given as [`InPlace`](super::InPlace), `a` is added to what `sum` holds.
+pub fn add_rms_norm<'a>(
+    device: &Device,
+    a: impl Into<View<'a>>,
+    residual: impl Into<Input<'a>>,
+    weight: impl Into<View<'a>>,
+    eps: f32,
+    out: impl Into<Output<'a>>,
+    sum: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    let op = Op::AddRmsNorm;
+    let a = float(op, "a", a)?;
+    let (residual, sum) = sum.into().with_input(op, "residual", residual.into())?;
+    let residual = residual.with(residual.layout().broadcast(op.name(), a.shape())?);
+    let weight = per_element(op, "weight", weight.into(), &a)?;
+    let out = out.into().expect(device, op, a.dtype(), a.shape())?;
+    let sum = sum.expect(device, op, a.dtype(), a.shape())?;
+
+    let (mut call, kernel) = (Call::new(device, op), kernel(op, Norm::Rms, eps)?);
+    let views = [
+        Some(&out),
+        Some(&a),
+        Some(&weight),
+        None,
+        Some(&residual),
+        Some(&sum),
+    ];
+    // SAFETY: all are floats of `a`'s shape, but for `weight`, which has its last axis.
+    unsafe {
+        call.library(
+            || Launcher::AddRmsNorm(eps, rows_and_dim(&a)),
+            &[&a, &residual, &weight, &out, &sum],
+        )?
+        .builtin(kernel, views)?;
+    }
+    call.composed(|device| {
+        let total = allocate(|total| super::add(device, a, residual, total))?;
+        sum.copy_from(device, op, &total.view())?;
+        out.copy_from(device, op, &total.rms_norm(weight, eps)?.view())
+    })
+}
+
+/// `(a - mean(a)) / sqrt(var(a) + eps) * weight + bias`.
+pub fn layer_norm<'a>(
+    device: &Device,
+    a: impl Into<Input<'a>>,
+    weight: impl Into<View<'a>>,
+    bias: Option<View<'a>>,
+    eps: f32,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    let op = Op::LayerNorm;
+    let (a, out) = out.into().with_input(op, "a", a.into())?;
+    let weight = per_element(op, "weight", weight.into(), &a)?;
+    let bias = bias
+        .map(|bias| per_element(op, "bias", bias, &a))
+        .transpose()?;
+    let out = out.expect(device, op, a.dtype(), a.shape())?;
+
+    let mut call = Call::new(device, op);
+    // SAFETY: all are floats; `out` has `a`'s shape, and `weight` and `bias` its last axis.
+    unsafe {
+        call.builtin(
+            kernel(op, Norm::Layer, eps)?,
+            [Some(&out), Some(&a), Some(&weight), bias.as_ref()],
+        )
+    }?;
+    call.composed(|device| {
+        let wide = widened(device, a)?;
+        let mut normed = scaled(&wide.sub(&wide.mean(-1, true)?)?, weight, eps)?;
+        if let Some(bias) = bias {
+            normed = normed.add(bias)?;
+        }
+        out.copy_from(device, op, &normed.view())
+    })
+}
+
+impl Tensor {
+    /// See [`ops::rms_norm`](rms_norm).
+    pub fn rms_norm<'a>(&self, weight: impl Into<View<'a>>, eps: f32) -> Result<Tensor> {
+        let weight: View<'_> = weight.into();
+        allocate(|out| rms_norm(self.device(), self, weight, eps, out))
+    }
+
+    /// The normalised sum, then the sum. See [`ops::add_rms_norm`](add_rms_norm).
+    pub fn add_rms_norm<'a>(
+        &self,
+        residual: impl Into<View<'a>>,
+        weight: impl Into<View<'a>>,
+        eps: f32,
+    ) -> Result<(Tensor, Tensor)> {
+        let (residual, weight): (View<'_>, View<'_>) = (residual.into(), weight.into());
+        let mut sum = Tensor::alloc(self.device(), self.dtype(), self.shape(), false)?;
+        let normed = allocate(|out| {
+            add_rms_norm(self.device(), self, residual, weight, eps, out, &mut sum)
+        })?;
+        sum.dispatch = normed.dispatch;
+        Ok((normed, sum))
+    }
+
+    /// See [`ops::layer_norm`](layer_norm).
+    pub fn layer_norm<'a>(
+        &self,
+        weight: impl Into<View<'a>>,
+        bias: Option<&Tensor>,
+        eps: f32,
+    ) -> Result<Tensor> {
+        let weight: View<'_> = weight.into();
+        allocate(|out| {
+            layer_norm(
+                self.device(),
+                self,
+                weight,
+                bias.map(Tensor::view),
+                eps,
+                out,
+            )
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! What ops accept as inputs and outputs, and the checks that they share.
+
+use crate::data::DType;
+use crate::device::{Device, Dispatch, Op};
+use crate::tensor::{Tensor, View, ViewMut};
+use crate::{Error, Result};
+
+/// As an op's first input: read the output's present contents, and overwrite them.
+#[derive(Clone, Copy, Debug)]
+pub struct InPlace;
+
+/// A first input that may be [`InPlace`], a [`View`] or a `&Tensor`.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a>(Option<View<'a>>);
+
+impl From<InPlace> for Input<'_> {
+    #[inline]
+    fn from(_: InPlace) -> Self {
+        Self(None)
+    }
+}
+
+impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
+    #[inline]
+    fn from(view: T) -> Self {
+        Self(Some(view.into()))
+    }
+}
+
+/// Where a result goes: a [`ViewMut`] or a `&mut Tensor`.
+pub struct Output<'a>(Target<'a>);
+
+enum Target<'a> {
+    View(View<'a>),
+    Tensor(&'a mut Tensor),
+    /// Allocated once the op knows the shape.
+    New(&'a mut Option<Tensor>),
+}
+
+impl<'a> From<ViewMut<'a>> for Output<'a> {
+    #[inline]
+    fn from(view: ViewMut<'a>) -> Self {
+        Self(Target::View(view.0))
+    }
+}
+
+impl<'a> From<&'a mut ViewMut<'_>> for Output<'a> {
+    #[inline]
+    fn from(view: &'a mut ViewMut<'_>) -> Self {
+        view.view_mut().into()
+    }
+}
+
+impl<'a> From<&'a mut Tensor> for Output<'a> {
+    #[inline]
+    fn from(tensor: &'a mut Tensor) -> Self {
+        Self(Target::Tensor(tensor))
+    }
+}
+
+impl<'a> Output<'a> {
+    fn new(slot: &'a mut Option<Tensor>) -> Self {
+        Self(Target::New(slot))
+    }
+
+    /// The dtype of an output that exists already.
+    pub(super) fn dtype(&self) -> Option<DType> {
+        match &self.0 {
+            Target::View(view) => Some(view.dtype()),
+            Target::Tensor(tensor) => Some(tensor.dtype()),
+            Target::New(_) => None,
+        }
+    }
+
+    /// Resolves a float input that may be this output itself.
+    #[inline]
+    pub(super) fn with_input(
+        self,
+        op: Op,
+        name: &'static str,
+        input: Input<'a>,
+    ) -> Result<(View<'a>, Self)> {
+        let (view, out) = match (input.0, self.0) {
+            (Some(view), out) => (view, out),
+            (None, Target::View(view)) => (view, Target::View(view)),
+            (None, Target::Tensor(tensor)) => {
+                let view = tensor.view_mut()?.0;
+                (view, Target::View(view))
+            }
+            (None, Target::New(_)) => {
+                unreachable!("only a tensor's methods allocate, and they pass `self`")
+            }
+        };
+        Ok((float(op, name, view)?, Self(out)))
+    }
+
+    /// The writable view of a result with this dtype and shape.
+    #[inline]
+    pub(super) fn expect(
+        self,
+        device: &Device,
+        op: Op,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<View<'a>> {
+        let out = match self.0 {
+            Target::New(slot) => {
+                return Ok(slot
+                    .insert(Tensor::alloc(device, dtype, shape, false)?)
+                    .fresh_mut());
+            }
+            Target::Tensor(tensor) => tensor.view_mut()?.0,
+            Target::View(view) => view,
+        };
+        has_dtype(op, "out", out, out.dtype() == dtype, dtype.name())?;
+        ensure!(
+            op,
+            out.shape().iter().eq(shape),
+            "the result is {shape:?}, but `out` is {:?}",
+            out.shape()
+        );
+        Ok(out)
+    }
+}
+
+/// Returns a shape error unless the condition holds.
+macro_rules! ensure {
+    ($op:expr, $holds:expr, $($problem:tt)+) => {
+        if !$holds {
+            return Err($crate::Error::shape($op.name(), format!($($problem)+)));
+        }
+    };
+}
+pub(super) use ensure;
+
+#[inline]
+pub(super) fn has_dtype<'a>(
+    op: Op,
+    operand: &'static str,
+    view: View<'a>,
+    accepted: bool,
+    expected: &'static str,
+) -> Result<View<'a>> {
+    if accepted {
+        Ok(view)
+    } else {
+        Err(Error::DType {
+            op: op.name(),
+            operand,
+            found: view.dtype(),
+            expected,
+        })
+    }
+}
+
+#[inline]
+pub(super) fn float<'a>(op: Op, name: &'static str, view: impl Into<View<'a>>) -> Result<View<'a>> {
+    let view = view.into();
+    has_dtype(op, name, view, view.dtype().is_float(), "f32, f16 or bf16")
+}
+
+#[inline]
+pub(super) fn index<'a>(op: Op, name: &'static str, view: impl Into<View<'a>>) -> Result<View<'a>> {
+    let view = view.into();
+    has_dtype(op, name, view, view.dtype().is_index(), "i32 or i64")
+}
+
+/// The shape of an operand that must have the axes that `axes` names.
+pub(super) fn dims<const RANK: usize>(
+    op: Op,
+    name: &str,
+    view: &View<'_>,
+    axes: &str,
+) -> Result<[usize; RANK]> {
+    view.dims().map_err(|_| {
+        Error::shape(
+            op.name(),
+            format!("`{name}` must be {axes}, but is {:?}", view.shape()),
+        )
+    })
+}
+
+/// Runs an op with a newly allocated output.
+#[inline]
+pub(super) fn allocate(op: impl FnOnce(Output<'_>) -> Result<Dispatch>) -> Result<Tensor> {
+    let mut slot = None;
+    let dispatch = op(Output::new(&mut slot))?;
+    let mut tensor = slot.expect("an op that succeeds has asked for its output");
+    tensor.dispatch = Some(dispatch);
+    Ok(tensor)
+}
+
+/// Lends `view` in another shape, through a copy if its strides do not allow that.
+pub(super) fn read_as<T>(
+    device: &Device,
+    view: View<'_>,
+    shape: &[usize],
+    read: impl FnOnce(View<'_>) -> Result<T>,
+) -> Result<T> {
+    let copy;
+    read(match view.layout().reshape(shape)? {
+        Some(layout) => view.with(layout),
+        None => {
+            copy = view.to_tensor(device)?;
+            copy.view().reshape(shape)?
+        }
+    })
+}
+
+/// Lends the output `out` in another shape, through a copy if its strides do not allow that.
+pub(super) fn write_as<T>(
+    device: &Device,
+    op: Op,
+    out: View<'_>,
+    shape: &[usize],
+    write: impl FnOnce(View<'_>) -> Result<T>,
+) -> Result<T> {
+    let mut staged = None;
+    let value = write(match out.layout().reshape(shape)? {
+        Some(layout) => out.with(layout),
+        None => staged
+            .insert(Tensor::alloc(device, out.dtype(), shape, false)?)
+            .fresh_mut(),
+    })?;
+    if let Some(staged) = staged {
+        out.copy_from(device, op, &staged.view().reshape(out.shape())?)?;
+    }
+    Ok(value)
+}
+
+/// A contiguous f32 copy, in which a composed op keeps its intermediate values.
+pub(super) fn widened(device: &Device, view: View<'_>) -> Result<Tensor> {
+    allocate(|out| super::cast(device, view, DType::F32, out))
+}
+
+/// One f32, which broadcasts to any shape.
+pub(super) fn scalar(device: &Device, value: f32) -> Result<Tensor> {
+    Tensor::from_slice(device, &[value], &[])
+}

@@ -1,0 +1,136 @@
+//! Ops along one axis: reductions and softmax.
+
+use super::call::Call;
+use super::launchers::Launcher;
+use super::operands::{Input, Output, allocate, ensure, float, widened};
+use crate::Result;
+use crate::backend::{Kernel, Reduce};
+use crate::data::{DType, axis_index};
+use crate::device::{Device, Dispatch, Op};
+use crate::tensor::{Tensor, View};
+
+/// Gives a scalar the one axis that PyTorch lets it be reduced over.
+fn with_axis(view: View<'_>) -> Result<View<'_>> {
+    if view.shape().is_empty() {
+        view.reshape(&[1])
+    } else {
+        Ok(view)
+    }
+}
+
+fn reduce(
+    device: &Device,
+    op: Op,
+    kind: Reduce,
+    a: View<'_>,
+    axis: isize,
+    keepdim: bool,
+    out: Output<'_>,
+) -> Result<Dispatch> {
+    let keepdim = keepdim && !a.shape().is_empty();
+    let a = with_axis(float(op, "a", a)?)?;
+    let axis = axis_index(op.name(), axis, a.shape())?;
+    let has_identity = matches!(kind, Reduce::Sum | Reduce::Mean);
+    ensure!(
+        op,
+        has_identity || a.shape()[axis] > 0,
+        "axis {axis} of {:?} is empty",
+        a.shape()
+    );
+
+    let kept = usize::from(keepdim);
+    let shape = a.layout().shape.splice(axis..axis + 1, &[1][..kept])?;
+    let dtype = if kind == Reduce::Argmax {
+        DType::I64
+    } else {
+        a.dtype()
+    };
+    let out = out.expect(device, op, dtype, &shape)?;
+    let out = out.with(out.layout().splice(axis..axis + kept, &[])?);
+    let a = a.with(a.layout().axis_last(axis));
+    // SAFETY: `a` is `out`'s shape and one more axis, which is empty only for a sum or a mean.
+    unsafe {
+        Call::new(device, op)
+            .builtin(Kernel::Reduce(kind), [Some(&out), Some(&a)])?
+            .finish()
+    }
+}
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident: $op:ident,)*) => {
+        $(
+            $(#[$doc])*
+            pub fn $name<'a>(
+                device: &Device,
+                a: impl Into<View<'a>>,
+                axis: isize,
+                keepdim: bool,
+                out: impl Into<Output<'a>>,
+            ) -> Result<Dispatch> {
+                reduce(device, Op::$op, Reduce::$op, a.into(), axis, keepdim, out.into())
+            }
+        )*
+
+        impl Tensor {$(
+            $(#[$doc])*
+            pub fn $name(&self, axis: isize, keepdim: bool) -> Result<Tensor> {
+                allocate(|out| $name(self.device(), self, axis, keepdim, out))
+            }
+        )*}
+    };
+}
+
+reductions! {
+    /// The sum along `axis`, which `keepdim` keeps with length one.
+    sum: Sum,
+    /// The mean along `axis`, which `keepdim` keeps with length one.
+    mean: Mean,
+    /// The greatest value along `axis`; NaN if there is one.
+    max: Max,
+    /// The i64 index of the first greatest value along `axis`. NaN counts as greatest.
+    argmax: Argmax,
+}
+
+/// `exp(a) / sum(exp(a))` along `axis`, without overflow.
+pub fn softmax<'a>(
+    device: &Device,
+    a: impl Into<Input<'a>>,
+    axis: isize,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    let op = Op::Softmax;
+    let (a, out) = out.into().with_input(op, "a", a.into())?;
+    let out = with_axis(out.expect(device, op, a.dtype(), a.shape())?)?;
+    let a = with_axis(a)?;
+    let (shape, index) = (a.shape(), axis_index(op.name(), axis, a.shape())?);
+    let sizes = || {
+        [
+            shape[..index].iter().product(),
+            shape[index + 1..].iter().product(),
+            shape[index],
+        ]
+    };
+    let [out_rows, a_rows] = [out, a].map(|view| view.with(view.layout().axis_last(index)));
+
+    let mut call = Call::new(device, op);
+    // SAFETY: both have one float dtype and one shape.
+    unsafe {
+        call.library(|| Launcher::Softmax(sizes()), &[&a, &out])?
+            .builtin(Kernel::Softmax, [Some(&out_rows), Some(&a_rows)])?;
+    }
+    call.composed(|device| {
+        let mut wide = widened(device, a)?;
+        if !wide.layout().is_empty() {
+            let powers = wide.sub(&wide.max(axis, true)?)?.exp()?;
+            wide = powers.div(&powers.sum(axis, true)?)?;
+        }
+        out.copy_from(device, op, &wide.view())
+    })
+}
+
+impl Tensor {
+    /// See [`ops::softmax`](softmax).
+    pub fn softmax(&self, axis: isize) -> Result<Tensor> {
+        allocate(|out| softmax(self.device(), self, axis, out))
+    }
+}

@@ -1,0 +1,238 @@
+//! Moving data between tensors and the host program.
+
+use memmap2::Mmap;
+
+use super::view::dense_layout;
+use super::{Tensor, View};
+use crate::backend::{Allocation, DeviceId, Handle, Owner};
+use crate::data::{DType, Element, Layout};
+use crate::device::{Buffer, Device, Op};
+use crate::{Error, Result};
+
+impl Tensor {
+    /// Copies `data`, in row-major order, to `device`.
+    pub fn from_slice<T: Element>(device: &Device, data: &[T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(device, T::DTYPE, shape, bytemuck::cast_slice(data))
+    }
+
+    /// Like [`from_slice`](Self::from_slice), but the CPU keeps the vector and copies nothing.
+    pub fn from_vec<T: Element>(
+        device: &Device,
+        mut data: Vec<T>,
+        shape: &[usize],
+    ) -> Result<Self> {
+        if device.id() != DeviceId::Cpu {
+            return Self::from_slice(device, &data, shape);
+        }
+        let layout = dense_layout(T::DTYPE, shape, size_of_val(&*data))?;
+        let handle = Handle(data.as_mut_ptr().cast());
+        Ok(Self::adopt(
+            device,
+            handle,
+            Owner::Other(Box::new(data)),
+            T::DTYPE,
+            layout,
+        ))
+    }
+
+    /// Copies little-endian values or quantised blocks, at any alignment, to `device`.
+    pub fn from_bytes(
+        device: &Device,
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Self> {
+        dense_layout(dtype, shape, bytes.len())?;
+        let tensor = Self::alloc(device, dtype, shape, false)?;
+        // SAFETY: the buffer is new, and has the length of `bytes`.
+        unsafe { device.backend().upload(tensor.buffer.handle, 0, bytes) }?;
+        Ok(tensor)
+    }
+
+    /// The tensor that starts `offset_bytes` into a file that is mapped shared and read-only.
+    ///
+    /// On the CPU it reads the file in place, unless it is misaligned for `dtype`. A GPU gets a copy.
+    #[cfg(feature = "formats")]
+    pub(crate) fn from_mapped(
+        device: &Device,
+        map: &std::sync::Arc<Mmap>,
+        offset_bytes: usize,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let len_bytes = dtype.len_bytes(shape)?;
+        let bytes = map
+            .get(offset_bytes..)
+            .and_then(|rest| rest.get(..len_bytes))
+            .ok_or_else(|| {
+                let problem = format!(
+                    "{len_bytes} bytes at {offset_bytes} pass the file's {} bytes",
+                    map.len()
+                );
+                Error::shape("tensor", problem)
+            })?;
+        if device.id() != DeviceId::Cpu || !bytes.as_ptr().addr().is_multiple_of(dtype.align()) {
+            let copy = Self::from_bytes(device, dtype, shape, bytes);
+            evict(map, offset_bytes, len_bytes);
+            return copy;
+        }
+        let handle = Handle(bytes.as_ptr().cast_mut());
+        Ok(Self::adopt(
+            device,
+            handle,
+            Owner::Mapped(map.clone()),
+            dtype,
+            Layout::contiguous(shape)?,
+        ))
+    }
+
+    fn adopt(device: &Device, handle: Handle, owner: Owner, dtype: DType, layout: Layout) -> Self {
+        Self::from_buffer(
+            device,
+            Buffer::new(DeviceId::Cpu, Allocation { handle, owner }),
+            dtype,
+            layout,
+        )
+    }
+
+    /// Stops counting a mapped tensor's pages as this process's memory, until they are read again.
+    pub fn evict(&self) {
+        if let Some(map) = self.buffer.mapping() {
+            let start = self.buffer.handle.0.addr() - map.as_ptr().addr()
+                + self.dtype.bytes(self.layout.offset);
+            evict(
+                map,
+                start,
+                self.dtype
+                    .bytes(self.layout.end().saturating_sub(self.layout.offset)),
+            );
+        }
+    }
+
+    /// Copies the elements to the host in row-major order, after the queued work is done.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.expect_dtype::<T>("to_vec")?;
+        let mut values = zeroed_vec::<T>(self.layout.len())?;
+        // SAFETY: elements have no padding. Only `bool` has invalid bit patterns, and those are
+        // mended before any `T` is read.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(&*values))
+        };
+        self.read_bytes(bytes)?;
+        if T::DTYPE == DType::Bool {
+            bytes
+                .iter_mut()
+                .for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(values)
+    }
+
+    /// Like [`to_vec`](Self::to_vec), but as bytes, for any dtype.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = zeroed_vec(self.dtype.checked_bytes(self.layout.len())?)?;
+        self.read_bytes(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Like [`to_vec`](Self::to_vec), but into the caller's slice.
+    pub fn read<T: Element + bytemuck::Pod>(&self, into: &mut [T]) -> Result<()> {
+        self.expect_dtype::<T>("read")?;
+        self.read_bytes(bytemuck::cast_slice_mut(into))
+    }
+
+    fn read_bytes(&self, into: &mut [u8]) -> Result<()> {
+        self.device.refuse_in_capture("reading a tensor")?;
+        dense_layout(self.dtype, self.shape(), into.len())?;
+        if !self.layout.is_contiguous() {
+            return self.copy()?.read_bytes(into);
+        }
+        let View(arg) = self.view();
+        // SAFETY: a contiguous tensor covers as many bytes as `into` has.
+        arg.with_host_access(|| unsafe {
+            self.device
+                .backend()
+                .download(arg.operand.handle, arg.operand.offset_bytes(), into)
+        })
+    }
+
+    /// Replaces the elements with `data`, in row-major order. This is how a graph gets new inputs.
+    pub fn write<T: Element>(&mut self, data: &[T]) -> Result<()> {
+        self.expect_dtype::<T>("write")?;
+        let device = self.device.clone();
+        device.refuse_in_capture("writing a tensor from the host")?;
+        dense_layout(self.dtype, self.shape(), size_of_val(data))?;
+        let out = self.view_mut()?.0;
+        if !out.layout().is_contiguous() {
+            return out.copy_from(
+                &device,
+                Op::Cast,
+                &Self::from_slice(&device, data, out.shape())?.view(),
+            );
+        }
+        let operand = &out.0.operand;
+        // SAFETY: the tensor is borrowed exclusively, and covers as many bytes as `data` has.
+        out.0.with_host_access(|| unsafe {
+            device.backend().upload(
+                operand.handle,
+                operand.offset_bytes(),
+                bytemuck::cast_slice(data),
+            )
+        })
+    }
+
+    /// Borrows the elements of a contiguous CPU tensor that no graph writes.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.expect_dtype::<T>("as_slice")?;
+        match self.as_bytes()? {
+            [] => Ok(&[]),
+            bytes => bytemuck::checked::try_cast_slice(bytes).map_err(|_| {
+                Error::Access("a bool tensor holds bytes other than 0 and 1; copy it with `to_vec`")
+            }),
+        }
+    }
+
+    /// Like [`as_slice`](Self::as_slice), but as bytes, for any dtype.
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        self.buffer.check_lendable()?;
+        if !self.layout.is_contiguous() {
+            return Err(Error::Access(
+                "a strided tensor is not a slice; call `contiguous` first",
+            ));
+        }
+        let len_bytes = self.dtype.bytes(self.layout.len());
+        // SAFETY: the range is written host memory, which nothing writes while `self` is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(self.view().0.operand.address(), len_bytes) })
+    }
+
+    fn expect_dtype<T: Element>(&self, op: &'static str) -> Result<()> {
+        if self.dtype == T::DTYPE {
+            return Ok(());
+        }
+        Err(Error::DType {
+            op,
+            operand: "self",
+            found: self.dtype,
+            expected: T::DTYPE.name(),
+        })
+    }
+}
+
+fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    let len_bytes = len.saturating_mul(size_of::<T>());
+    bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory {
+        device: DeviceId::Cpu,
+        len_bytes,
+    })
+}
+
+#[cfg(unix)]
+fn evict(map: &Mmap, offset_bytes: usize, len_bytes: usize) {
+    // SAFETY: the pages of a read-only file mapping come back from the file, unchanged. The advice
+    // only saves memory, so its failure does not matter.
+    let _ = unsafe {
+        map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset_bytes, len_bytes)
+    };
+}
+
+#[cfg(not(unix))]
+fn evict(_: &Mmap, _: usize, _: usize) {}

@@ -1,0 +1,197 @@
+//! The owned [`Tensor`], and the borrowed [`View`] and [`ViewMut`] that ops work on.
+
+mod host;
+mod shape;
+mod view;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use view::{View, ViewMut};
+
+use crate::backend::Operand;
+use crate::data::{DType, Layout};
+use crate::device::{Arg, Buffer, Device, Dispatch, Op, Route};
+use crate::{Error, Result};
+
+/// An n-dimensional array on a device, dense or quantised.
+///
+/// Clones and shape methods share the memory. Each op method allocates its result and runs on the
+/// tensor's own [`Device`]; the functions in [`ops`](crate::ops) write into a given output instead.
+///
+/// ```
+/// use dlkern::{Device, Tensor};
+///
+/// let device = Device::auto()?;
+/// let a = Tensor::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
+/// let gram = a.matmul(&a.transpose(0, 1)?)?;
+/// assert_eq!(gram.to_vec::<f32>()?, [5.0, 11.0, 11.0, 25.0]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    buffer: Arc<Buffer>,
+    device: Device,
+    dtype: DType,
+    layout: Layout,
+    pub(crate) dispatch: Option<Dispatch>,
+}
+
+impl Tensor {
+    /// A tensor of zeros. On the CPU, pages that are never written take no memory.
+    pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::alloc(device, dtype, shape, true)
+    }
+
+    /// A contiguous tensor that, unless `zeroed`, must be written before it is read or handed out.
+    #[inline]
+    pub(crate) fn alloc(
+        device: &Device,
+        dtype: DType,
+        shape: &[usize],
+        zeroed: bool,
+    ) -> Result<Self> {
+        let layout = Layout::contiguous(shape)?;
+        layout.check_blocks(dtype)?;
+        let buffer = device.alloc(dtype.checked_bytes(layout.len())?, zeroed)?;
+        Ok(Self::from_buffer(device, buffer, dtype, layout))
+    }
+
+    /// `layout` must lie within `buffer`.
+    #[inline]
+    pub(crate) fn from_buffer(
+        device: &Device,
+        buffer: Buffer,
+        dtype: DType,
+        layout: Layout,
+    ) -> Self {
+        Self {
+            buffer: Arc::new(buffer),
+            device: device.clone(),
+            dtype,
+            layout,
+            dispatch: None,
+        }
+    }
+
+    /// The device that holds this tensor and runs its ops.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The element type.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The shape and strides.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The route by which the op that made this tensor ran, and why not by an earlier one.
+    pub fn dispatch(&self) -> Option<Dispatch> {
+        self.dispatch
+    }
+
+    /// The route by which the op that made this tensor ran.
+    pub fn route(&self) -> Option<Route> {
+        self.dispatch.map(|dispatch| dispatch.route)
+    }
+
+    /// Borrows the tensor as an input.
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        let operand = Operand {
+            handle: self.buffer.handle,
+            dtype: self.dtype,
+            layout: self.layout,
+        };
+        View(Arg {
+            operand,
+            buffer: Some(&self.buffer),
+            writable: false,
+        })
+    }
+
+    /// Borrows the tensor as an output.
+    ///
+    /// Fails if another tensor shares the memory, or if it is a mapped file or a broadcast. A
+    /// [`copy`](Self::copy) is always writable.
+    #[inline]
+    pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        if Arc::get_mut(&mut self.buffer).is_none() {
+            return Err(Error::Access(
+                "the output shares its memory with another tensor; drop that, or write to a `copy`",
+            ));
+        }
+        if self.buffer.mapping().is_some() {
+            return Err(Error::Access(
+                "the output is a read-only file; write to a `copy`",
+            ));
+        }
+        ViewMut::checked(self.view())
+    }
+
+    /// Borrows a tensor that [`alloc`](Self::alloc) has just made.
+    #[inline]
+    pub(crate) fn fresh_mut(&mut self) -> View<'_> {
+        View(Arg {
+            writable: true,
+            ..self.view().0
+        })
+    }
+
+    /// A contiguous copy with memory of its own.
+    pub fn copy(&self) -> Result<Self> {
+        self.view().to_tensor(&self.device)
+    }
+
+    /// This tensor if it is contiguous, and otherwise a copy that is.
+    pub fn contiguous(&self) -> Result<Self> {
+        if self.layout.is_contiguous() {
+            Ok(self.clone())
+        } else {
+            self.copy()
+        }
+    }
+
+    /// The same values on `device`. Between handles to one device, the memory is shared.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        if device.id() == self.device.id() {
+            return Ok(Self {
+                device: device.clone(),
+                ..self.clone()
+            });
+        }
+        let dense = self.contiguous()?;
+        match dense.as_bytes() {
+            Ok(bytes) => Self::from_bytes(device, self.dtype, self.shape(), bytes),
+            Err(_) => Self::from_bytes(device, self.dtype, self.shape(), &dense.to_bytes()?),
+        }
+    }
+}
+
+impl View<'_> {
+    /// Copies the view into a contiguous tensor. `device` must be the one that it is on.
+    pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
+        let mut copy = Tensor::alloc(device, self.dtype(), self.shape(), false)?;
+        copy.fresh_mut().copy_from(device, Op::Cast, self)?;
+        Ok(copy)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Tensor({} {:?} on {})",
+            self.dtype,
+            self.shape(),
+            self.device
+        )
+    }
+}

@@ -1,0 +1,283 @@
+//! Borrowed tensors.
+
+use std::fmt;
+
+use super::Tensor;
+use crate::backend::{Handle, Kernel, Operand};
+use crate::data::{DType, Element, Layout};
+use crate::device::{Arg, Device, Op};
+use crate::{Error, Result};
+
+/// An input: part of a [`Tensor`], or the caller's own slice, with a shape and strides.
+///
+/// ```
+/// use dlkern::{Device, View, ViewMut, ops};
+///
+/// let (a, mut out) = ([1.0f32, 2.0, 3.0, 4.0], [0.0f32; 2]);
+/// let columns = View::new(&a, &[2, 2])?.transpose(0, 1)?;
+/// ops::sum(&Device::cpu()?, columns, -1, false, ViewMut::new(&mut out, &[2])?)?;
+/// assert_eq!(out, [4.0, 6.0]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
+// Within the crate, a view whose `Arg` is `writable` is an output that its op has checked.
+#[derive(Clone, Copy)]
+pub struct View<'a>(pub(crate) Arg<'a>);
+
+/// An output: a [`View`] that borrows its memory exclusively, and whose elements do not overlap.
+pub struct ViewMut<'a>(pub(crate) View<'a>);
+
+impl<'a> View<'a> {
+    /// Views all of `data` in row-major order.
+    #[inline]
+    pub fn new<T: Element>(data: &'a [T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice(data), T::DTYPE, shape)
+    }
+
+    /// Views part of `data` through any layout.
+    pub fn strided<T: Element>(data: &'a [T], layout: Layout) -> Result<Self> {
+        Self::within(data.as_ptr().cast_mut(), data.len(), layout)
+    }
+
+    /// Views bytes, which must be aligned for `dtype`. This is how quantised blocks are borrowed.
+    #[inline]
+    pub fn from_bytes(bytes: &'a [u8], dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::covering(bytes.as_ptr().cast_mut(), bytes.len(), dtype, shape)
+    }
+
+    #[inline]
+    fn covering(data: *mut u8, len_bytes: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let layout = dense_layout(dtype, shape, len_bytes)?;
+        if len_bytes > 0 && !data.addr().is_multiple_of(dtype.align()) {
+            let problem = format!(
+                "{dtype} data must be aligned to {} bytes, but is at {data:p}",
+                dtype.align()
+            );
+            return Err(Error::Invalid {
+                what: "view",
+                problem,
+            });
+        }
+        Ok(Self::borrowed(data, dtype, layout))
+    }
+
+    fn within<T: Element>(data: *mut T, len: usize, layout: Layout) -> Result<Self> {
+        if layout.end() > len {
+            let problem = format!(
+                "{layout:?} reaches {} elements, but there are {len}",
+                layout.end()
+            );
+            return Err(Error::shape("view", problem));
+        }
+        let offset = if layout.is_empty() { 0 } else { layout.offset };
+        Ok(Self::borrowed(
+            data.cast(),
+            T::DTYPE,
+            Layout { offset, ..layout },
+        ))
+    }
+
+    #[inline]
+    fn borrowed(data: *mut u8, dtype: DType, layout: Layout) -> Self {
+        let operand = Operand {
+            handle: Handle(data),
+            dtype,
+            layout,
+        };
+        Self(Arg {
+            operand,
+            buffer: None,
+            writable: false,
+        })
+    }
+
+    /// The element type.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.0.operand.dtype
+    }
+
+    /// The shape and strides.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.0.operand.layout
+    }
+
+    /// The same memory through `layout`, which must be derived from this view's own.
+    #[inline]
+    pub(crate) fn with(&self, layout: Layout) -> Self {
+        Self(Arg {
+            operand: self.0.operand.with(layout),
+            ..self.0
+        })
+    }
+
+    /// Copies `from`, of the same shape, into this output, converting if the dtypes differ.
+    pub(crate) fn copy_from(&self, device: &Device, op: Op, from: &View<'_>) -> Result<()> {
+        let (kernel, to, from) = self.plan_copy(op, from)?;
+        // SAFETY: `plan_copy` chose the kernel that takes these dtypes, and compared the shapes.
+        unsafe { device.launch(op, kernel, &[Some(&to.0), Some(&from.0)]) }
+    }
+
+    /// The kernel that turns `from` into this output, and its two operands.
+    pub(crate) fn plan_copy<'b>(
+        &self,
+        op: Op,
+        from: &View<'b>,
+    ) -> Result<(Kernel, Self, View<'b>)> {
+        assert!(self.0.writable && self.shape() == from.shape());
+        let refuse = |operand, found, expected| {
+            Err(Error::DType {
+                op: op.name(),
+                operand,
+                found,
+                expected,
+            })
+        };
+        let kernel = match (self.dtype(), from.dtype()) {
+            (to @ DType::Quant(_), same) if to == same => {
+                return Ok((Kernel::Copy, self.block_bytes(), from.block_bytes()));
+            }
+            (to, same) if to == same => Kernel::Copy,
+            (DType::Quant(format), _) if !format.can_quantize() => {
+                return refuse(
+                    "out",
+                    self.dtype(),
+                    "q4_0, q4_1, q5_0, q5_1, q8_0, q4_k, q6_k or mxfp4",
+                );
+            }
+            (DType::Quant(_), from) if from.is_float() => Kernel::Quantize,
+            (DType::Quant(_), from) => return refuse("a", from, "f32, f16 or bf16"),
+            (to, DType::Quant(_)) if to.is_float() => Kernel::Dequantize,
+            (to, DType::Quant(_)) => return refuse("out", to, "f32, f16 or bf16"),
+            (to, _) if to.is_float() || to.is_index() => Kernel::Copy,
+            (to, _) => return refuse("out", to, "a float, an index or a quantised format"),
+        };
+        Ok((kernel, *self, *from))
+    }
+
+    /// A quantised view as the bytes of its rows.
+    fn block_bytes(&self) -> Self {
+        let (dtype, mut layout) = (self.dtype(), *self.layout());
+        let last = layout.shape.len() - 1;
+        layout.shape[last] = dtype.bytes(layout.shape[last]);
+        layout.offset = dtype.bytes(layout.offset);
+        layout.strides[..last]
+            .iter_mut()
+            .for_each(|stride| *stride = dtype.bytes(*stride));
+        let operand = Operand {
+            dtype: DType::U8,
+            layout,
+            ..self.0.operand
+        };
+        Self(Arg { operand, ..self.0 })
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// Views all of `data` in row-major order.
+    #[inline]
+    pub fn new<T: Element + bytemuck::Pod>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice_mut(data), T::DTYPE, shape)
+    }
+
+    /// Views part of `data` through a layout whose elements do not overlap.
+    pub fn strided<T: Element + bytemuck::Pod>(data: &'a mut [T], layout: Layout) -> Result<Self> {
+        Self::checked(View::within(data.as_mut_ptr(), data.len(), layout)?)
+    }
+
+    /// Views bytes, which must be aligned for `dtype`.
+    #[inline]
+    pub fn from_bytes(bytes: &'a mut [u8], dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::checked(View::covering(
+            bytes.as_mut_ptr(),
+            bytes.len(),
+            dtype,
+            shape,
+        )?)
+    }
+
+    /// `view` must borrow its memory exclusively.
+    #[inline]
+    pub(super) fn checked(view: View<'a>) -> Result<Self> {
+        let layout = view.layout();
+        if !layout.is_contiguous() && layout.may_overlap() {
+            return Err(Error::shape(
+                "output",
+                format!("the elements of {layout:?} overlap"),
+            ));
+        }
+        Ok(Self(View(Arg {
+            writable: true,
+            ..view.0
+        })))
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype()
+    }
+
+    /// The shape and strides.
+    pub fn layout(&self) -> &Layout {
+        self.0.layout()
+    }
+
+    /// Borrows this output as an input.
+    pub fn view(&self) -> View<'_> {
+        View(Arg {
+            writable: false,
+            ..self.0.0
+        })
+    }
+
+    /// Borrows this output for a shorter time.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut(self.0)
+    }
+}
+
+/// The contiguous layout of `shape`, which must take exactly `len_bytes`.
+#[inline]
+pub(super) fn dense_layout(dtype: DType, shape: &[usize], len_bytes: usize) -> Result<Layout> {
+    let layout = Layout::contiguous(shape)?;
+    layout.check_blocks(dtype)?;
+    let needed = dtype.checked_bytes(layout.len())?;
+    if needed != len_bytes {
+        let problem =
+            format!("{dtype} {shape:?} takes {needed} bytes, but the data has {len_bytes}");
+        return Err(Error::shape("tensor", problem));
+    }
+    Ok(layout)
+}
+
+impl<'a> From<&'a Tensor> for View<'a> {
+    #[inline]
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view()
+    }
+}
+
+impl<'a> From<&View<'a>> for View<'a> {
+    #[inline]
+    fn from(view: &View<'a>) -> Self {
+        *view
+    }
+}
+
+impl fmt::Debug for View<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "View({} {:?} on {})",
+            self.dtype(),
+            self.shape(),
+            self.0.device()
+        )
+    }
+}
+
+impl fmt::Debug for ViewMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ViewMut").field(&self.0).finish()
+    }
+}
