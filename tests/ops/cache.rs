@@ -1,0 +1,133 @@
+//! The KV cache, and prefill against decoding.
+
+use dlkern::ops::{self, Attention, KvCache, Rope};
+use dlkern::{DType, Error, Op, Result, Route, Tensor};
+
+use crate::attention::{CACHES, CAUSAL, operands};
+use crate::harness::{Data, FLOATS, Want, devices, label, routes};
+use crate::reference::{self, Attend};
+
+#[test]
+fn append_writes_only_the_new_rows() {
+    for (device, (i, dtype)) in devices().iter().flat_map(|device| {
+        CACHES
+            .into_iter()
+            .enumerate()
+            .map(move |case| (device, case))
+    }) {
+        let before = Data::random(dtype, &[2, 3, 9, 64]).tensor(device);
+        // Heads and tokens swapped, as a projection leaves them.
+        let new = Data::random(FLOATS[i % 3], &[2, 4, 3, 64])
+            .tensor(device)
+            .transpose(1, 2)
+            .unwrap();
+        for start in [0, 2, 5] {
+            let (head, tail) = (
+                before.narrow(2, 0..start).unwrap(),
+                before.narrow(2, start + 4..9).unwrap(),
+            );
+            let want = Tensor::concat(&[&head, &new.cast(dtype).unwrap(), &tail], 2).unwrap();
+            let held = Tensor::from_slice(device, &[start as i32], &[1]).unwrap();
+            for position in [start.into(), ops::Position::from(&held)] {
+                let mut cache = before.copy().unwrap();
+                let dispatch =
+                    ops::append(device, &new, position, cache.view_mut().unwrap()).unwrap();
+                assert_eq!((dispatch.op, dispatch.route), (Op::Append, Route::Builtin));
+                Want::exactly(&Data::read(&want)).check(
+                    &Data::read(&cache),
+                    &format!("{position:?} on {}", label(device)),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn appending_copies_nothing_that_is_there() {
+    let cpu = dlkern::Device::cpu().unwrap();
+    let [keys, values] = [0; 2].map(|_| Tensor::zeros(&cpu, DType::F32, &[1, 2, 8, 4]).unwrap());
+    let mut cache = KvCache::from_tensors(keys, values).unwrap();
+    let row = Data::numbered(DType::F32, &[1, 2, 1, 4]).tensor(&cpu);
+    for len in 1..=8 {
+        let (keys, _) = cache.append(&row, &row).unwrap();
+        assert_eq!(
+            (keys.shape(), keys.layout().strides()[1]),
+            (&[1, 2, len, 4][..], 32)
+        );
+    }
+    assert!(cache.append(&row, &row).is_err());
+    cache.truncate(3);
+    assert_eq!((cache.len(), cache.capacity()), (3, 8));
+    assert_eq!(cache.append(&row, &row).unwrap().1.shape(), [1, 2, 4, 4]);
+}
+
+#[test]
+fn prefill_chunks_and_decoding_agree() {
+    const TOKENS: usize = 21;
+    for (i, dtype) in CACHES.into_iter().enumerate() {
+        let window = (i % 2 == 1).then_some(6);
+        let data = operands([DType::F32; 3], [2, 4, 2, TOKENS, TOKENS, 32, 32]);
+        for ((device, route), chunk) in
+            routes(Op::Attention).flat_map(|way| [TOKENS, 8, 1].map(|chunk| (way.clone(), chunk)))
+        {
+            let plain = device.require(None);
+            let [q, k, v] = data.each_ref().map(|data| data.tensor(&plain));
+            let stored = [&k, &v].map(|tensor| Data::read(&tensor.cast(dtype).unwrap()));
+            let want = reference::attention(
+                [&data[0], &stored[0], &stored[1]],
+                None,
+                Attend { window, ..CAUSAL },
+            );
+
+            let mut cache = KvCache::new(&plain, dtype, [2, 2, 40, 32]).unwrap();
+            let mut out = Tensor::zeros(&plain, DType::F32, q.shape()).unwrap();
+            for start in (0..TOKENS).step_by(chunk) {
+                let rows = start..TOKENS.min(start + chunk);
+                let [q, k, v] = [&q, &k, &v].map(|tensor| tensor.narrow(2, rows.clone()).unwrap());
+                let (keys, values) = cache.append(&k, &v).unwrap();
+                let part = out.view_mut().unwrap().narrow(2, rows).unwrap();
+                let dispatch = ops::attention(
+                    &device,
+                    &q,
+                    keys,
+                    values,
+                    Attention::causal().window(window),
+                    part,
+                );
+                assert_eq!(dispatch.unwrap().route, route);
+            }
+            want.check(
+                &Data::read(&out),
+                &format!(
+                    "attention {route} on {}: {dtype}, {chunk} at a time",
+                    label(&device)
+                ),
+            );
+        }
+    }
+}
+
+#[test]
+fn a_position_out_of_range_is_an_error_that_shows_it() {
+    for (device, bad) in devices()
+        .iter()
+        .flat_map(|device| [7, -1, 1 << 32, i64::MAX].map(|bad| (device, bad)))
+    {
+        let position = Tensor::from_slice(device, &[bad], &[]).unwrap();
+        let [x, mut cache] =
+            [2, 8].map(|rows| Data::random(DType::F32, &[1, 1, rows, 32]).tensor(device));
+        let table = Data::random(DType::F32, &[8, 16]).tensor(device);
+        let refused = |result: Result<()>| match result.and_then(|()| device.sync()) {
+            Err(Error::Index { index, .. }) => assert_eq!(index, bad),
+            other => panic!("position {bad} on {} gave {other:?}", label(device)),
+        };
+        refused(x.rope(Rope::new(&table, &table).at(&position)).map(drop));
+        refused(
+            x.attention(&cache, &cache, Attention::causal().at(&position))
+                .map(drop),
+        );
+        let before = cache.to_bytes().unwrap();
+        refused(ops::append(device, &x, &position, cache.view_mut().unwrap()).map(drop));
+        assert_eq!(cache.to_bytes().unwrap(), before);
+    }
+}

@@ -1,0 +1,295 @@
+//! Ops on each element alone, and `cast`.
+
+use dlkern::{DType, Dispatch, Op, Result, ops};
+
+use crate::harness::{Case, Data, FLOATS, Operands, SPECIALS, Want, round, too_large};
+use crate::reference::{self, ULP};
+
+type Call = fn(Operands<'_>) -> Result<Dispatch>;
+
+/// The op, its call, its meaning, its error in ULPs, and the least scale of that error at `x`.
+type Unary = (Op, Call, fn(f64) -> f64, f64, fn(f64) -> f64);
+
+macro_rules! unary {
+    ($op:ident, $name:ident, $meaning:expr, $ulps:expr) => {
+        unary!($op, $name, $meaning, $ulps, |_| 0.0)
+    };
+    ($op:ident, $name:ident, $meaning:expr, $ulps:expr, $floor:expr) => {
+        (
+            Op::$op,
+            |o| ops::$name(o.device, o.first, o.out),
+            $meaning,
+            $ulps,
+            $floor,
+        )
+    };
+}
+
+/// PyTorch computes GELU through `1 + erf`, so in the far tail its error is relative to `x`.
+fn tail(x: f64) -> f64 {
+    x.abs().min(8.0) / 8.0
+}
+
+const UNARY: [Unary; 14] = [
+    unary!(Neg, neg, |x| -x, 0.0),
+    unary!(Abs, abs, f64::abs, 0.0),
+    unary!(Relu, relu, |x| if x < 0.0 { 0.0 } else { x }, 0.0),
+    unary!(Exp, exp, f64::exp, 3.0),
+    unary!(Log, log, f64::ln, 3.0),
+    unary!(Sin, sin, f64::sin, 4.0),
+    unary!(Cos, cos, f64::cos, 4.0),
+    unary!(Tanh, tanh, f64::tanh, 5.0),
+    unary!(Sqrt, sqrt, f64::sqrt, 3.0),
+    unary!(Rsqrt, rsqrt, |x| x.sqrt().recip(), 3.0),
+    unary!(Sigmoid, sigmoid, reference::sigmoid, 4.0),
+    unary!(Silu, silu, reference::silu, 4.0, |_| 1e-28),
+    unary!(Gelu, gelu, reference::gelu, 8.0, tail),
+    unary!(Gelu, gelu_tanh, reference::gelu_tanh, 8.0, tail),
+];
+
+type Binary = (Op, Call, fn(f64, f64) -> f64, f64);
+
+macro_rules! binary {
+    ($op:ident, $name:ident, $meaning:expr, $ulps:expr) => {
+        (
+            Op::$op,
+            |o| ops::$name(o.device, o.first, o.views[1], o.out),
+            $meaning,
+            $ulps,
+        )
+    };
+}
+
+const BINARY: [Binary; 8] = [
+    binary!(Add, add, |a, b| a + b, 0.5),
+    binary!(
+        Swiglu,
+        swiglu,
+        |a, b| round(DType::F32, reference::silu(a)) * b,
+        5.0
+    ),
+    binary!(Sub, sub, |a, b| a - b, 0.5),
+    binary!(Mul, mul, |a, b| a * b, 0.5),
+    binary!(Div, div, |a, b| a / b, 2.5),
+    binary!(Pow, pow, f64::powf, 16.0),
+    binary!(
+        Maximum,
+        maximum,
+        |a, b| if a.is_nan() || a > b { a } else { b },
+        0.0
+    ),
+    binary!(
+        Minimum,
+        minimum,
+        |a, b| if a.is_nan() || a < b { a } else { b },
+        0.0
+    ),
+];
+
+const SHAPES: [&[usize]; 9] = [
+    &[3, 37],
+    &[],
+    &[0],
+    &[2, 0, 3],
+    &[1],
+    &[64],
+    &[131],
+    &[2, 3, 5, 17],
+    &[2, 1, 2, 1, 2, 1, 2, 3],
+];
+
+fn check_unary(&(op, call, meaning, ulps, floor): &Unary, a: &Data) {
+    let want = Want::from_fn(a.dtype, &a.shape, ulps * ULP, |index| {
+        let (x, y) = (a.at(index), meaning(a.at(index)));
+        (y, y.abs().max(floor(x)))
+    });
+    Case::new(op, [a], want).in_place().run(call);
+}
+
+fn check_binary(&(op, call, meaning, ulps): &Binary, a: &Data, b: &Data) {
+    let shape = reference::broadcast(&a.shape, &b.shape);
+    let want = Want::from_fn(a.dtype, &shape, ulps * ULP, |index| {
+        let value = meaning(a.at(index), b.at(index));
+        (value, value)
+    });
+    Case::new(op, [a, b], want).in_place().run(call);
+}
+
+#[test]
+fn unary_ops_over_their_range() {
+    for (op, dtype) in UNARY.iter().flat_map(|op| FLOATS.map(|dtype| (op, dtype))) {
+        let spread = |rng: &mut fastrand::Rng| (rng.f64() - 0.5) * 2f64.powi(rng.i32(-8..7));
+        check_unary(op, &Data::draw(dtype, &[3, 171], spread));
+    }
+}
+
+#[test]
+fn unary_ops_on_huge_and_non_finite_values() {
+    for (op, dtype) in UNARY.iter().flat_map(|op| FLOATS.map(|dtype| (op, dtype))) {
+        // PyTorch's GELU of infinity is NaN or infinity, by the instruction set.
+        let specials = SPECIALS
+            .into_iter()
+            .filter(|x| op.0 != Op::Gelu || !x.is_infinite());
+        let specials = specials.map(|x| {
+            if op.0 == Op::Gelu && dtype == DType::F16 {
+                x.clamp(-6e4, 6e4)
+            } else {
+                x
+            }
+        });
+        check_unary(op, &Data::new(dtype, &[67], specials.cycle()));
+    }
+}
+
+#[test]
+fn unary_ops_in_every_shape() {
+    for (shape, op) in SHAPES.into_iter().zip(UNARY.iter().cycle()) {
+        FLOATS
+            .into_iter()
+            .for_each(|dtype| check_unary(op, &Data::random(dtype, shape)));
+    }
+}
+
+#[test]
+fn binary_ops_in_every_pair_of_dtypes() {
+    for (op, first) in BINARY.iter().flat_map(|op| FLOATS.map(|dtype| (op, dtype))) {
+        for second in FLOATS {
+            let low = if op.0 == Op::Pow { 0.1 } else { -4.0 };
+            check_binary(
+                op,
+                &Data::between(first, &[3, 37], low, 4.0),
+                &Data::between(second, &[3, 37], -3.0, 3.0),
+            );
+        }
+    }
+}
+
+#[test]
+fn binary_ops_on_every_pair_of_special_values() {
+    for (op, dtype) in BINARY.iter().flat_map(|op| FLOATS.map(|dtype| (op, dtype))) {
+        // Where silu is subnormal, flushing it is allowed, and a huge factor would show that.
+        let firsts: Vec<_> = SPECIALS
+            .into_iter()
+            .filter(|&x| op.0 != Op::Swiglu || x != -110.0)
+            .collect();
+        let shape = [firsts.len(), SPECIALS.len()];
+        let a = Data::from_fn(dtype, &shape, |index| firsts[index[0]]);
+        check_binary(
+            op,
+            &a,
+            &Data::from_fn(dtype, &shape, |index| SPECIALS[index[1]]),
+        );
+    }
+}
+
+#[test]
+fn binary_ops_broadcast() {
+    let pairs: [(&[usize], &[usize]); 10] = [
+        (&[3, 37], &[37]),
+        (&[3, 37], &[3, 1]),
+        (&[37], &[3, 37]),
+        (&[5, 1], &[1, 19]),
+        (&[4, 33], &[]),
+        (&[], &[33]),
+        (&[1], &[1, 1]),
+        (&[2, 1, 3, 1], &[4, 1, 18]),
+        (&[0, 3], &[1, 3]),
+        (&[2, 1], &[0]),
+    ];
+    let same = SHAPES.map(|shape| (shape, shape));
+    for ((a, b), dtype) in pairs
+        .into_iter()
+        .chain(same)
+        .zip(FLOATS.into_iter().cycle())
+    {
+        for op in &BINARY[..3] {
+            check_binary(op, &Data::random(dtype, a), &Data::random(dtype, b));
+        }
+    }
+}
+
+#[test]
+fn large_elementwise_ops() {
+    if too_large() {
+        return;
+    }
+    for dtype in [DType::F32, DType::BF16] {
+        let a = Data::between(dtype, &[131, 1031], -8.0, 8.0);
+        check_unary(&UNARY[11], &a);
+        check_binary(&BINARY[1], &a, &Data::random(dtype, &a.shape));
+        check_binary(&BINARY[2], &a, &Data::random(dtype, &[1031]));
+    }
+    let a = Data::between(DType::F32, &[20_011], -12.0, 12.0);
+    UNARY[3..].iter().for_each(|op| check_unary(op, &a));
+}
+
+fn check_cast(a: &Data, to: DType) {
+    let want = Want::exactly(&Data::new(to, &a.shape, a.values.iter().copied()));
+    Case::new(Op::Cast, [a], want)
+        .with(to)
+        .run(|o| ops::cast(o.device, o.views[0], to, o.out));
+}
+
+#[test]
+fn casts_round_to_even_and_saturate() {
+    // Halfway between neighbours of f16 and of bf16, either side of that, and f16's subnormals.
+    let ties = [11, 8]
+        .into_iter()
+        .flat_map(|bits| [1.0, 3.0, 1.001, 0.999].map(|halves| 1.0 + halves * 2f64.powi(-bits)));
+    let edges = [
+        65519.0, 65520.0, 3e-8, 2.9e-8, 1e-6, 2.7, -2.7, 3e9, -3e9, 1e19,
+    ];
+    let values: Vec<_> = SPECIALS.into_iter().chain(ties).chain(edges).collect();
+    for from in FLOATS {
+        let a = Data::new(from, &[2, values.len()], values.iter().copied().cycle());
+        FLOATS
+            .into_iter()
+            .chain([DType::I32, DType::I64])
+            .for_each(|to| check_cast(&a, to));
+    }
+}
+
+#[test]
+fn casts_from_integers_and_booleans() {
+    let values = [
+        0.0,
+        1.0,
+        -1.0,
+        255.0,
+        257.0,
+        2049.0,
+        70000.0,
+        -16777217.0,
+        2147483647.0,
+    ];
+    for from in [DType::I32, DType::I64, DType::U8, DType::Bool] {
+        let a = Data::new(
+            from,
+            &[2, 19],
+            values.into_iter().map(|value| round(from, value)).cycle(),
+        );
+        FLOATS
+            .into_iter()
+            .chain([DType::I32, DType::I64])
+            .for_each(|to| check_cast(&a, to));
+    }
+}
+
+#[test]
+fn large_casts_keep_every_16_bit_value() {
+    if too_large() {
+        return;
+    }
+    for dtype in [DType::F16, DType::BF16] {
+        let all = Data::from_bytes(
+            dtype,
+            &[256, 256],
+            (0..=u16::MAX).flat_map(u16::to_le_bytes).collect(),
+        );
+        check_cast(&all, DType::F32);
+        check_cast(
+            &Data::new(DType::F32, &all.shape, all.values.iter().copied()),
+            dtype,
+        );
+    }
+}
