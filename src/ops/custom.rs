@@ -1,0 +1,231 @@
+//! Kernels that only a library's manifest knows.
+
+use std::sync::Arc;
+
+use crate::data::DType;
+use crate::device::Device;
+use crate::loader::{Element, Function, MAX_ARGUMENTS, Stream, Type, Value};
+use crate::tensor::{Tensor, View, ViewMut};
+use crate::{Error, Result};
+
+const OP: &str = "custom kernel";
+
+/// A kernel of the attached library, called by name with the signature in its manifest.
+///
+/// ```no_run
+/// use dlkern::ops::CustomKernel;
+/// use dlkern::{Device, Tensor};
+///
+/// // SAFETY: the library is our own.
+/// let device = unsafe { Device::cpu()?.attach("./libkernels.so")? };
+/// let axpy = CustomKernel::new(&device, "axpy_f32")?;
+/// let x = Tensor::from_slice(&device, &[1.0f32, 2.0], &[2])?;
+/// let mut out = x.copy()?;
+/// // SAFETY: the kernel reads and writes two elements of each tensor.
+/// unsafe { axpy.launch(&[0.5.into(), (&x).into(), (&x).into(), out.view_mut()?.into(), 2.into()])? };
+/// # Ok::<(), dlkern::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct CustomKernel(Arc<Prepared>);
+
+#[derive(Debug)]
+struct Prepared {
+    device: Device,
+    library: std::path::PathBuf,
+    name: String,
+    function: Function,
+    parameters: Vec<Type>,
+}
+
+/// An argument of a [`CustomKernel`]. Make one with `into()`, from a number, a `&Tensor`, a
+/// [`View`], or a [`ViewMut`] for what the kernel writes.
+#[derive(Debug)]
+pub struct Argument<'a>(Given<'a>);
+
+#[derive(Debug)]
+enum Given<'a> {
+    Integer(i128),
+    Float(f64),
+    Tensor(View<'a>),
+    Null,
+}
+
+impl Argument<'_> {
+    /// A null pointer, for an operand that the kernel lets you leave out.
+    pub const NULL: Self = Self(Given::Null);
+}
+
+macro_rules! arguments_from {
+    ($($($source:ty),+ => |$value:ident| $given:expr;)*) => {$($(
+        impl<'a> From<$source> for Argument<'a> {
+            fn from($value: $source) -> Self {
+                Self($given)
+            }
+        }
+    )+)*};
+}
+
+arguments_from! {
+    i8, u8, i16, u16, i32, u32, i64, u64, isize, usize => |value| Given::Integer(value as i128);
+    f32 => |value| Given::Float(value.into());
+    f64 => |value| Given::Float(value);
+    View<'a> => |view| Given::Tensor(view);
+    &'a Tensor => |tensor| Given::Tensor(tensor.view());
+    ViewMut<'a> => |view| Given::Tensor(view.0);
+}
+
+/// Where a parameter's value comes from when the kernel runs, which may be in a replay.
+#[derive(Clone, Copy)]
+enum Source {
+    Constant(Value),
+    /// The address of the operand at this place.
+    Operand(usize),
+    Stream,
+}
+
+impl CustomKernel {
+    /// Finds a kernel in the library that is attached to `device`. It must return an `i32`
+    /// status, or nothing.
+    pub fn new(device: &Device, name: &str) -> Result<Self> {
+        let invalid = |problem| Error::Invalid { what: OP, problem };
+        let library = device.kernels();
+        let library = library
+            .ok_or_else(|| invalid(format!("`{name}` needs a library; call `Device::attach`")))?;
+        let (function, signature) = library.kernel(name)?;
+        if !matches!(signature.result, Type::I32 | Type::Void) {
+            return Err(invalid(format!(
+                "`{name}{signature}` returns neither an i32 status nor void"
+            )));
+        }
+        Ok(Self(Arc::new(Prepared {
+            device: device.clone(),
+            library: library.path().into(),
+            name: name.into(),
+            function,
+            parameters: signature.parameters.to_vec(),
+        })))
+    }
+
+    /// Checks the arguments against the manifest, and launches the kernel or records it in a
+    /// capture. The device's stream is passed for you. A status other than zero is an error.
+    ///
+    /// A tensor must be contiguous, on the device, and of the pointer's element type; any fits a
+    /// `void` pointer. An integer of any Rust type must fit the parameter's range.
+    ///
+    /// # Safety
+    /// The manifest is true, and with these arguments the kernel stays within each tensor.
+    pub unsafe fn launch(&self, arguments: &[Argument<'_>]) -> Result<()> {
+        let kernel = self.0.clone();
+        let mismatch = |problem| Error::Invalid {
+            what: OP,
+            problem: format!("`{}` {problem}", kernel.name),
+        };
+        let count = kernel
+            .parameters
+            .iter()
+            .filter(|&&of| of != Type::Stream)
+            .count();
+        if arguments.len() != count {
+            let given = arguments.len();
+            return Err(mismatch(format!(
+                "takes {count} arguments besides the stream, but {given} were given"
+            )));
+        }
+
+        let (mut sources, mut operands) = ([Source::Stream; MAX_ARGUMENTS], Vec::new());
+        let parameters = sources
+            .iter_mut()
+            .zip(&kernel.parameters)
+            .filter(|&(_, &of)| of != Type::Stream);
+        for (index, ((source, &of), Argument(given))) in parameters.zip(arguments).enumerate() {
+            *source = fit(given, of, operands.len()).map_err(|found| {
+                mismatch(format!(
+                    "takes `{of}` as argument {index} (from 0), but was given {found}"
+                ))
+            })?;
+            if let Given::Tensor(view) = given {
+                operands.push(Some(&view.0));
+            }
+        }
+
+        self.0
+            .device
+            .submit(OP, &operands, move |backend, operands| {
+                backend.with_stream(&|stream| {
+                    let mut values = [Value::from(()); MAX_ARGUMENTS];
+                    for ((value, source), &of) in
+                        values.iter_mut().zip(&sources).zip(&kernel.parameters)
+                    {
+                        *value = match *source {
+                            Source::Constant(value) => value,
+                            Source::Operand(place) => {
+                                Value::from_bits(of, operands[place].address() as u64)
+                            }
+                            Source::Stream => Stream(stream).into(),
+                        };
+                    }
+                    // SAFETY: `submit` keeps the operands alive; the caller of `launch` vouched for the rest.
+                    let returned =
+                        unsafe { kernel.function.call(&values[..kernel.parameters.len()]) };
+                    let returned = returned.map_err(|error| Error::Invalid {
+                        what: OP,
+                        problem: error.to_string(),
+                    })?;
+                    match returned.get::<i32>().unwrap_or(0) {
+                        0 => Ok(()),
+                        status => Err(Error::Launch {
+                            symbol: kernel.name.clone(),
+                            library: kernel.library.clone(),
+                            status,
+                        }),
+                    }
+                })
+            })
+    }
+}
+
+/// Matches an argument to a parameter, or describes the argument. A tensor will be at `place`.
+fn fit(given: &Given<'_>, of: Type, place: usize) -> Result<Source, String> {
+    use Type::*;
+    Ok(match (given, of) {
+        (&Given::Float(value), F32) => Source::Constant((value as f32).into()),
+        (&Given::Float(value), F64) => Source::Constant(value.into()),
+        (Given::Float(value), _) => return Err(format!("the float {value:?}")),
+        (&Given::Integer(integer), _) => {
+            let value = Value::from_bits(of, integer as u64);
+            match of {
+                I8 | I16 | I32 | I64 if i128::from(value.to_bits() as i64) == integer => {
+                    Source::Constant(value)
+                }
+                U8 | U16 | U32 | U64 if i128::from(value.to_bits()) == integer => {
+                    Source::Constant(value)
+                }
+                _ => return Err(format!("the integer {integer}")),
+            }
+        }
+        (Given::Null, Const(_) | Mut(_)) => Source::Constant(Value::from_bits(of, 0)),
+        (Given::Null, _) => return Err("a null pointer".into()),
+        (Given::Tensor(view), Const(element) | Mut(element)) if holds(element, view.dtype()) => {
+            if matches!(of, Mut(_)) && !view.0.writable {
+                return Err("a read-only tensor; pass `view_mut()`".into());
+            }
+            if !view.layout().is_contiguous() {
+                return Err(format!(
+                    "a tensor that is not contiguous: {:?}",
+                    view.layout()
+                ));
+            }
+            Source::Operand(place)
+        }
+        (Given::Tensor(view), _) => return Err(format!("a tensor of {}", view.dtype())),
+    })
+}
+
+fn holds(element: Element, dtype: DType) -> bool {
+    match (element, dtype) {
+        (Element::Void, _) | (Element::U8, DType::Bool | DType::Quant(_)) => true,
+        // C has no standard 16-bit float.
+        (Element::U16, DType::F16 | DType::BF16) => true,
+        _ => element.name() == dtype.name(),
+    }
+}
