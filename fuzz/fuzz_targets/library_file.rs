@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     if let Ok(Some(manifest)) = Manifest::read(&file) {
         let _ = manifest.check(Launchers::ENTRIES);
-        for signature in manifest.kernels.values() {
+        for (_, signature) in manifest.kernels() {
             assert_eq!(
                 signature.to_string().parse::<Signature>().as_ref(),
                 Ok(signature)

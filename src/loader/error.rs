@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use thiserror::Error;
 
-use super::Format;
+use super::{Format, joined};
 
 /// A library could not be found, loaded or bound.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
@@ -112,7 +112,7 @@ fn list(tried: &[Attempt], but: Option<&Path>) -> String {
         .iter()
         .filter(|attempt| Some(attempt.path.as_path()) != but);
     let others = others.map(|attempt| format!("{} ({})", attempt.path.display(), attempt.problem));
-    others.collect::<Vec<_>>().join(", ")
+    joined(others, ", ")
 }
 
 fn not_found(name: &str, tried: &[Attempt]) -> String {
@@ -137,7 +137,7 @@ fn lacking(missing: &[SymbolError]) -> String {
         SymbolProblem::Missing => format!("`{}`", error.symbol),
         problem => format!("`{}` ({problem})", error.symbol),
     });
-    names.collect::<Vec<_>>().join(", ")
+    joined(names, ", ")
 }
 
 /// Why a file cannot be loaded.
@@ -204,11 +204,8 @@ impl FileProblem {
     /// Reads the message of `dlerror`, in the wordings of glibc, musl and dyld.
     pub(super) fn from_loader(message: String) -> Self {
         let after = |marker: &str| {
-            let name = message
-                .split_once(marker)?
-                .1
-                .split([',', ':', '\'', '\n'])
-                .next()?;
+            let rest = message.split_once(marker)?.1.trim_start_matches('\'');
+            let name = rest.split([',', ':', '\'', '\n']).next()?;
             Some(name.trim().to_owned())
         };
         let glibc = message.split_once(": cannot open shared object file: No such file");
@@ -265,4 +262,44 @@ pub enum SymbolProblem {
         /// What `dlsym` returned.
         found: usize,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::FileProblem;
+
+    /// The tests of loading meet only their own system's wording.
+    #[test]
+    fn reads_the_messages_of_dyld_and_musl() {
+        let needs = FileProblem::MissingDependency("libb".into());
+        let uses = FileProblem::UndefinedSymbol("f".into());
+        for (message, problem) in [
+            (
+                "dlopen(/a, 0x86): Library not loaded: libb\n  Referenced from: /a",
+                &needs,
+            ),
+            (
+                "dlopen(/a, 0x86): Library not loaded: 'libb'\n  Referenced from: '/a'",
+                &needs,
+            ),
+            (
+                "Error loading shared library libb: No such file or directory (needed by /a)",
+                &needs,
+            ),
+            (
+                "dlopen(/a, 0x86): Symbol not found: _f\n  Referenced from: /a",
+                &uses,
+            ),
+            (
+                "dlopen(/a, 0x86): symbol not found in flat namespace '_f'",
+                &uses,
+            ),
+            (
+                "anything else",
+                &FileProblem::Refused("anything else".into()),
+            ),
+        ] {
+            assert_eq!(&FileProblem::from_loader(message.into()), problem);
+        }
+    }
 }

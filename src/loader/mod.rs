@@ -24,6 +24,8 @@ mod library;
 mod search;
 mod symbol;
 
+use std::fmt::{Display, Write};
+
 pub use call::{
     Abi, CType, CallError, Element, Function, MAX_ARGUMENTS, Pointee, Signature, Stream, Type,
     Value,
@@ -40,4 +42,15 @@ pub fn ensure_supported() -> Result<(), Error> {
         Some(reason) => Err(Error::UnsupportedPlatform { reason }),
         None => Ok(()),
     }
+}
+
+/// Each item's `Display`, with `separator` between them. It compiles far faster than collecting
+/// strings and joining them, which counts in a build without default features.
+pub(crate) fn joined<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    let (mut text, mut lead) = (String::new(), "");
+    for item in items {
+        let _ = write!(text, "{lead}{item}");
+        lead = separator;
+    }
+    text
 }

@@ -16,7 +16,8 @@ const VARIABLE: &str = "DLKERN_LIBRARY_PATH";
 /// 3. the system's own order;
 /// 4. the folders given to [`after`](Self::after).
 ///
-/// A name with a slash is a path, and is not searched for.
+/// A name with a slash is a path, and is not searched for. On macOS, `DYLD_LIBRARY_PATH` comes
+/// before all of these, and before a path too: dyld allows no other order.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
     before: Vec<PathBuf>,
@@ -43,30 +44,40 @@ impl Search {
         self
     }
 
-    /// Each step, and who asked for it.
-    fn steps(&self) -> Vec<(Step, &'static str)> {
-        let folders = |list: Vec<PathBuf>, source| {
-            list.into_iter()
-                .map(move |folder| (Step::Folder(folder), source))
-        };
-        folders(self.before.clone(), "program")
-            .chain(folders(platform::folders_in(VARIABLE), VARIABLE))
-            .chain(
-                platform::search_order()
-                    .into_iter()
-                    .map(|step| (step, "system")),
-            )
-            .chain(folders(self.after.clone(), "program"))
-            .collect()
+    /// Each group of steps, and who asked for it.
+    fn steps(&self) -> [(Vec<Step>, &'static str); 5] {
+        [
+            (Step::folders(&platform::overriding_folders()), "system"),
+            (Step::folders(&self.before), "program"),
+            (Step::folders(&platform::folders_in(VARIABLE)), VARIABLE),
+            (platform::search_order(), "system"),
+            (Step::folders(&self.after), "program"),
+        ]
     }
 
     /// The absolute paths that `name` may have, in order, whether they exist or not.
     pub fn candidates(&self, name: impl AsRef<OsStr>) -> Vec<PathBuf> {
-        let name = name.as_ref();
+        self.paths_of(name.as_ref())
+    }
+
+    fn paths_of(&self, name: &OsStr) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
         if is_path(name) {
-            return vec![absolute(name.as_ref())];
+            if let Some(leaf) = Path::new(name).file_name() {
+                expand(
+                    &Step::folders(&platform::overriding_folders()),
+                    leaf,
+                    &mut paths,
+                );
+            }
+            paths.retain(|copy| copy.exists());
+            paths.push(absolute(name.as_ref()));
+        } else {
+            for (steps, _) in &self.steps() {
+                expand(steps, name, &mut paths);
+            }
         }
-        expand(self.steps().into_iter().map(|(step, _)| step), name)
+        paths
     }
 
     /// The first candidate that `open` accepts. One that it finds unloadable is noted and passed
@@ -76,7 +87,18 @@ impl Search {
         name: impl AsRef<OsStr>,
         mut open: impl FnMut(&Path) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let name = name.as_ref();
+        let mut found = None;
+        self.try_each(name.as_ref(), &mut |path| {
+            open(path).map(|value| found = Some(value))
+        })?;
+        Ok(found.expect("a search succeeds only if `open` did"))
+    }
+
+    fn try_each(
+        &self,
+        name: &OsStr,
+        open: &mut dyn FnMut(&Path) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let text = || name.to_string_lossy().into_owned();
         if name.is_empty() || name.as_encoded_bytes().contains(&0) {
             return Err(Error::InvalidName { name: text() });
@@ -117,12 +139,15 @@ impl Search {
 
 impl fmt::Display for Search {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.steps()
-            .iter()
-            .try_for_each(|(step, source)| match step {
-                Step::Folder(folder) => writeln!(f, "{} ({source})", folder.display()),
-                Step::Cache => writeln!(f, "/etc/ld.so.cache ({source})"),
-            })
+        for (steps, source) in &self.steps() {
+            for step in steps {
+                match step {
+                    Step::Folder(folder) => writeln!(f, "{} ({source})", folder.display())?,
+                    Step::Cache => writeln!(f, "/etc/ld.so.cache ({source})")?,
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -140,16 +165,17 @@ pub(super) fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.into())
 }
 
-/// The paths of `name` along `steps`, each once.
-pub(super) fn expand(steps: impl Iterator<Item = Step>, name: &OsStr) -> Vec<PathBuf> {
-    let mut paths = Vec::new();
-    for path in steps.flat_map(|step| match step {
-        Step::Folder(folder) => vec![absolute(&folder.join(name))],
-        Step::Cache => platform::cached_paths(name),
-    }) {
-        if !paths.contains(&path) {
-            paths.push(path);
+/// Adds the paths of `name` along `steps`, each once.
+pub(super) fn expand(steps: &[Step], name: &OsStr, paths: &mut Vec<PathBuf>) {
+    for step in steps {
+        let found = match step {
+            Step::Folder(folder) => vec![absolute(&folder.join(name))],
+            Step::Cache => platform::cached_paths(name),
+        };
+        for path in found {
+            if !paths.contains(&path) {
+                paths.push(path);
+            }
         }
     }
-    paths
 }

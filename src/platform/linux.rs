@@ -146,14 +146,21 @@ pub(crate) fn may_lack_file(_: &Path) -> bool {
 
 /// The word in `path` that `dlopen` would replace, and so load a file that we have not checked.
 pub(crate) fn expanded_word(path: &Path) -> Option<&'static str> {
-    let parts = path.as_os_str().as_bytes().split(|&byte| byte == b'$');
-    parts.skip(1).map(String::from_utf8_lossy).find_map(|rest| {
-        let is_part = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let word = rest.trim_start_matches('{').split(|c| !is_part(c)).next()?;
-        ["$ORIGIN", "$LIB", "$PLATFORM"]
-            .into_iter()
-            .find(|known| known[1..] == *word)
-    })
+    let mut rest = path.as_os_str().as_bytes();
+    while let Some(sign) = rest.iter().position(|&byte| byte == b'$') {
+        rest = &rest[sign + 1..];
+        let word = rest.strip_prefix(b"{").unwrap_or(rest);
+        let len = word
+            .iter()
+            .position(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
+        match &word[..len.unwrap_or(word.len())] {
+            b"ORIGIN" => return Some("$ORIGIN"),
+            b"LIB" => return Some("$LIB"),
+            b"PLATFORM" => return Some("$PLATFORM"),
+            _ => {}
+        }
+    }
+    None
 }
 
 /// Whether the program is set-user-ID or the like, and must not trust its environment.
@@ -165,13 +172,10 @@ pub(super) fn is_privileged() -> bool {
 /// The system's search: `DT_RPATH`, `LD_LIBRARY_PATH`, `DT_RUNPATH`, the cache, the defaults.
 pub(crate) fn search_order() -> Vec<Step> {
     let listed = folders_in(PATH_VARIABLE);
-    let Some(mut folders) = glibc_folders() else {
-        return listed
-            .into_iter()
-            .chain(musl_folders())
-            .map(Step::Folder)
-            .collect();
-    };
+    if cfg!(target_env = "musl") {
+        return Step::folders(&[listed, musl_folders()].concat());
+    }
+    let mut folders = glibc_folders().unwrap_or_default();
     // glibc reads an empty entry, as `LD_LIBRARY_PATH=/opt/lib:` has, as the working directory.
     folders.retain(|folder| folder != Path::new(".") || listed.contains(folder));
     // glibc does not say where each folder came from; its defaults are the last.
@@ -182,7 +186,7 @@ pub(crate) fn search_order() -> Vec<Step> {
     {
         defaults -= 1;
     }
-    let mut steps: Vec<Step> = folders.into_iter().map(Step::Folder).collect();
+    let mut steps = Step::folders(&folders);
     steps.insert(defaults, Step::Cache);
     steps
 }

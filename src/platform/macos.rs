@@ -99,14 +99,14 @@ pub(super) fn is_privileged() -> bool {
     unsafe { libc::issetugid() != 0 }
 }
 
-/// The order of dlopen(3), less the working directory.
+/// Where dlopen(3) goes after the overriding folders, less the working directory.
 pub(crate) fn search_order() -> Vec<Step> {
     let mut fallback = folders_in("DYLD_FALLBACK_LIBRARY_PATH");
     if fallback.is_empty() {
         fallback.push("/usr/local/lib".into());
     }
-    let folders = [folders_in(PATH_VARIABLE), fallback, vec!["/usr/lib".into()]];
-    folders.into_iter().flatten().map(Step::Folder).collect()
+    fallback.push("/usr/lib".into());
+    Step::folders(&fallback)
 }
 
 pub(crate) fn cached_paths(_: &OsStr) -> Vec<PathBuf> {

@@ -53,6 +53,23 @@ pub(crate) enum Step {
     Cache,
 }
 
+impl Step {
+    pub(crate) fn folders(folders: &[PathBuf]) -> Vec<Self> {
+        folders
+            .iter()
+            .map(|folder| Self::Folder(folder.clone()))
+            .collect()
+    }
+}
+
+/// Folders from which the system takes a file of the same name, whatever path it is given.
+pub(crate) fn overriding_folders() -> Vec<PathBuf> {
+    match cfg!(target_os = "macos") {
+        true => folders_in(PATH_VARIABLE),
+        false => Vec::new(),
+    }
+}
+
 /// The folders that a variable lists. An empty entry does not stand for the working directory.
 pub(crate) fn folders_in(variable: &str) -> Vec<PathBuf> {
     let value = std::env::var_os(variable).filter(|_| !is_privileged());

@@ -89,8 +89,7 @@ impl KernelLibrary {
         };
         let signature = match &self.manifest {
             Some(manifest) => manifest
-                .kernels
-                .get(name)
+                .signature(name)
                 .ok_or("it does not list the kernel"),
             None => Err("there is none"),
         };

@@ -60,7 +60,8 @@ macro_rules! kernel_table {
         #[allow(clippy::missing_safety_doc, clippy::too_many_arguments, clippy::type_complexity)]
         impl $table {$(
             $crate::__kernel_entry! {
-                method $need [$(#[$($entry_attribute)*])*] $name($($parameter: $type),*) $(-> $result)?
+                method $need [$(#[$($entry_attribute)*])*] [$($symbol,)? ::core::stringify!($name)]
+                $name($($parameter: $type),*) $(-> $result)?
             }
         )*}
 
@@ -76,20 +77,14 @@ macro_rules! kernel_table {
                 doc: ::core::concat!($($crate::__kernel_entry!(doc $($entry_attribute)*)),*),
             }),*];
 
-            #[allow(non_snake_case, clippy::mixed_read_write_in_expression)]
-            unsafe fn from_report(
-                report: $crate::table::Report,
-            ) -> ::core::result::Result<Self, $crate::loader::Error> {
-                let mut _count = 0;
-                ::core::result::Result::Ok(Self {
-                    $($name: {
-                        _count += 1;
-                        // SAFETY: the caller vouches for the entry's signature.
-                        let bound = report.outcome(_count - 1).map(|found| unsafe { found.cast() });
-                        $crate::__kernel_entry!(keep $need bound)
-                    },)*
+            #[inline]
+            unsafe fn from_report(report: $crate::table::Report) -> Self {
+                let mut _next = 0;
+                Self {
+                    // SAFETY: the caller vouches for the entry's signature.
+                    $($name: unsafe { $crate::__kernel_entry!(take $need report _next) },)*
                     __report: report,
-                })
+                }
             }
 
             fn report(&self) -> &$crate::table::Report {
@@ -98,6 +93,7 @@ macro_rules! kernel_table {
         }
 
         impl ::core::fmt::Debug for $table {
+            #[inline]
             fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
                 f.debug_tuple(::core::stringify!($table)).field(&self.__report.path()).finish()
             }
@@ -112,9 +108,14 @@ macro_rules! __kernel_entry {
     (required required) => { true };
     (required optional) => { false };
     (field required $pointer:ty) => { $pointer };
-    (field optional $pointer:ty) => { ::core::result::Result<$pointer, $crate::loader::SymbolError> };
-    (keep required $bound:ident) => { $bound? };
-    (keep optional $bound:ident) => { $bound };
+    (field optional $pointer:ty) => { ::core::option::Option<$pointer> };
+    (take required $report:ident $next:ident) => { $report.required(&mut $next).cast() };
+    (take optional $report:ident $next:ident) => {
+        match $report.optional(&mut $next) {
+            ::core::option::Option::Some(symbol) => ::core::option::Option::Some(symbol.cast()),
+            ::core::option::Option::None => ::core::option::Option::None,
+        }
+    };
     (doc doc = $line:expr) => { ::core::concat!($line, "\n") };
     (doc $($other:tt)*) => { "" };
     (type) => { $crate::loader::Type::Void };
@@ -126,7 +127,7 @@ macro_rules! __kernel_entry {
             ::core::option::Option::None => Describe::<$type>::ROUGH,
         }
     }};
-    (method required [$($attribute:tt)*] $name:ident($($parameter:ident: $type:ty),*) $(-> $result:ty)?) => {
+    (method required [$($attribute:tt)*] $symbols:tt $name:ident($($parameter:ident: $type:ty),*) $(-> $result:ty)?) => {
         $($attribute)*
         #[inline]
         pub unsafe fn $name(&self, $($parameter: $type),*) $(-> $result)? {
@@ -134,14 +135,14 @@ macro_rules! __kernel_entry {
             unsafe { (self.$name)($($parameter),*) }
         }
     };
-    (method optional [$($attribute:tt)*] $name:ident($($parameter:ident: $type:ty),*) $(-> $result:ty)?) => {
+    (method optional [$($attribute:tt)*] $symbols:tt $name:ident($($parameter:ident: $type:ty),*) $(-> $result:ty)?) => {
         $($attribute)*
         #[inline]
         pub fn $name(&self) -> ::core::result::Result<
             unsafe extern "C" fn($($parameter: $type),*) $(-> $result)?,
             $crate::loader::SymbolError,
         > {
-            ::core::clone::Clone::clone(&self.$name)
+            self.$name.ok_or_else(|| self.__report.why_absent($symbols[0]))
         }
     };
 }
@@ -245,6 +246,7 @@ pub struct ManifestSource {
 struct Writer<'a>(&'a mut [u8], usize);
 
 impl Writer<'_> {
+    #[inline]
     const fn push(&mut self, mut parts: &[&str]) {
         while let [part, rest @ ..] = parts {
             if let Some((place, _)) = self.0.split_at_mut_checked(self.1 + part.len()) {
@@ -260,6 +262,7 @@ impl Writer<'_> {
 }
 
 impl ManifestSource {
+    #[inline]
     pub const fn size(&self) -> usize {
         self.write(&mut [])
     }
@@ -270,6 +273,7 @@ impl ManifestSource {
         text
     }
 
+    #[inline]
     const fn write(&self, text: &mut [u8]) -> usize {
         const { assert!(ABI_VERSION == 1, "update the first line below") };
         let mut out = Writer(text, 0);

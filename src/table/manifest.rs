@@ -1,6 +1,5 @@
 //! What a kernel library says about itself.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ pub const ABI_VERSION: u32 = 1;
 /// The exported variable that holds the manifest.
 const SYMBOL: &str = "dlkern_manifest";
 const MAX_LEN: usize = 1 << 22;
+const MAX_KERNELS: usize = 16_384;
 
 /// A kernel library's description of itself.
 ///
@@ -34,8 +34,8 @@ pub struct Manifest {
     pub device: String,
     /// Free text that identifies the build.
     pub build: String,
-    /// Each kernel's signature, by its symbol.
-    pub kernels: BTreeMap<String, Signature>,
+    /// Sorted by symbol.
+    kernels: Vec<(String, Signature)>,
     path: Arc<Path>,
 }
 
@@ -67,18 +67,22 @@ impl Manifest {
             }
             _ => return Err("it does not start with `dlkern` and a version".into()),
         };
-        let (mut device, mut build, mut kernels) = (None, "", BTreeMap::new());
+        let (mut device, mut build, mut kernels) = (None, "", Vec::new());
         for (key, value) in lines {
             match key {
-                "device" => device = Some(value.trim()),
+                "device" => device = Some(value.trim_ascii()),
                 "build" => build = value,
                 "kernel" => {
                     let (name, signature) = value.split_at(value.find('(').unwrap_or(value.len()));
-                    let name = name.trim();
-                    let about = |problem| format!("kernel `{}`: {problem}", name.escape_debug());
+                    let name = name.trim_ascii();
+                    let about = |problem| format!("kernel {name:?}: {problem}");
                     let signature = signature.parse().map_err(about)?;
-                    if kernels.insert(name.to_owned(), signature).is_some() {
-                        return Err(about("it is listed twice".into()));
+                    match place_of(&kernels, name) {
+                        Ok(_) => return Err(about("it is listed twice".into())),
+                        Err(_) if kernels.len() == MAX_KERNELS => {
+                            return Err(format!("it lists more than {MAX_KERNELS} kernels"));
+                        }
+                        Err(place) => kernels.insert(place, (name.into(), signature)),
                     }
                 }
                 // Later versions of the crate may add lines without changing the ABI.
@@ -95,11 +99,21 @@ impl Manifest {
         })
     }
 
+    /// Each kernel's symbol and signature, sorted by symbol.
+    pub fn kernels(&self) -> &[(String, Signature)] {
+        &self.kernels
+    }
+
+    /// The signature of one kernel.
+    pub fn signature(&self, symbol: &str) -> Option<&Signature> {
+        Some(&self.kernels[place_of(&self.kernels, symbol).ok()?].1)
+    }
+
     /// Fails if the manifest gives one of a table's entries another signature.
     pub fn check(&self, entries: &[Entry]) -> Result<(), Error> {
         entries
             .iter()
-            .try_for_each(|entry| match self.kernels.get(entry.symbol) {
+            .try_for_each(|entry| match self.signature(entry.symbol) {
                 Some(found) if *found != entry.signature() => Err(Error::Signature {
                     path: self.path.to_path_buf(),
                     symbol: entry.symbol.into(),
@@ -109,4 +123,8 @@ impl Manifest {
                 _ => Ok(()),
             })
     }
+}
+
+fn place_of(kernels: &[(String, Signature)], symbol: &str) -> Result<usize, usize> {
+    kernels.binary_search_by(|(known, _)| known.as_str().cmp(symbol))
 }

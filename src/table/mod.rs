@@ -34,7 +34,7 @@ pub trait Table: Sized {
     /// # Safety
     /// As for [`bind`](Self::bind).
     #[doc(hidden)]
-    unsafe fn from_report(report: Report) -> Result<Self, Error>;
+    unsafe fn from_report(report: Report) -> Self;
 
     /// What was bound, from which file, and why the rest was not.
     fn report(&self) -> &Report;
@@ -60,7 +60,7 @@ pub trait Table: Sized {
     /// Each entry's signature is that of the library's function of that name.
     unsafe fn bind(library: &Library) -> Result<Self, Error> {
         // SAFETY: the caller's promise.
-        unsafe { Self::from_report(Report::of_library(Self::ENTRIES, library)?) }
+        Ok(unsafe { Self::from_report(Report::of_library(Self::ENTRIES, library)?) })
     }
 
     /// Binds every entry to the address that `resolve` gives for its symbol: null for one that is
@@ -79,6 +79,6 @@ pub trait Table: Sized {
         };
         let report = Report::new(Self::ENTRIES, label.as_ref().into(), &mut check)?;
         // SAFETY: the caller's promise.
-        unsafe { Self::from_report(report) }
+        Ok(unsafe { Self::from_report(report) })
     }
 }

@@ -46,7 +46,7 @@ type Outcome = Result<Symbol, SymbolError>;
 pub struct Report {
     path: Arc<Path>,
     entries: &'static [Entry],
-    outcomes: Arc<[Outcome]>,
+    outcomes: Arc<Vec<Outcome>>,
 }
 
 impl Report {
@@ -64,26 +64,26 @@ impl Report {
         path: Arc<Path>,
         resolve: &mut dyn FnMut(&str) -> Result<Symbol, SymbolProblem>,
     ) -> Result<Self, Error> {
-        let outcomes = entries.iter().map(|entry| {
-            resolve(entry.symbol).map_err(|problem| SymbolError {
+        let (mut outcomes, mut missing) = (Vec::with_capacity(entries.len()), Vec::new());
+        for entry in entries {
+            let outcome = resolve(entry.symbol).map_err(|problem| SymbolError {
                 symbol: Cow::Borrowed(entry.symbol),
                 path: path.clone(),
                 problem,
-            })
-        });
-        let report = Self {
-            outcomes: outcomes.collect(),
-            path,
-            entries,
-        };
-        let required = report.entries().filter(|(entry, _)| entry.required);
-        let missing: Vec<_> = required
-            .filter_map(|(_, outcome)| outcome.clone().err())
-            .collect();
+            });
+            match outcome {
+                Err(error) if entry.required => missing.push(error),
+                outcome => outcomes.push(outcome),
+            }
+        }
         match missing.is_empty() {
-            true => Ok(report),
+            true => Ok(Self {
+                path,
+                entries,
+                outcomes: Arc::new(outcomes),
+            }),
             false => Err(Error::Incomplete {
-                path: report.path.to_path_buf(),
+                path: path.to_path_buf(),
                 missing,
             }),
         }
@@ -111,9 +111,31 @@ impl Report {
             .filter_map(|(entry, outcome)| outcome.is_err().then_some(entry.symbol))
     }
 
+    /// The symbol of entry `next`, which then moves on.
     #[doc(hidden)]
-    pub fn outcome(&self, index: usize) -> Outcome {
-        self.outcomes[index].clone()
+    #[inline(never)]
+    pub fn optional(&self, next: &mut usize) -> Option<Symbol> {
+        *next += 1;
+        self.outcomes[*next - 1].as_ref().ok().copied()
+    }
+
+    #[doc(hidden)]
+    pub fn required(&self, next: &mut usize) -> Symbol {
+        self.optional(next)
+            .expect("there is no report without its required entries")
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn why_absent(&self, symbol: &str) -> SymbolError {
+        let mut errors = self
+            .outcomes
+            .iter()
+            .filter_map(|outcome| outcome.as_ref().err());
+        errors
+            .find(|error| error.symbol == symbol)
+            .expect("the entry is absent")
+            .clone()
     }
 }
 

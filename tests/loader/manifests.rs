@@ -88,7 +88,7 @@ fn the_header_serves_cpp_and_so_cuda() {
         ),
         (Ok(()), Ok(()))
     );
-    assert_eq!(Manifest::read(&file).unwrap().unwrap().kernels.len(), 2);
+    assert_eq!(Manifest::read(&file).unwrap().unwrap().kernels().len(), 2);
 }
 
 #[test]
@@ -173,10 +173,10 @@ fn a_library_in_rust_lists_what_it_exports() {
         .unwrap()
         .unwrap();
     assert_eq!(
-        (manifest.abi, &*manifest.device, manifest.kernels.len()),
+        (manifest.abi, &*manifest.device, manifest.kernels().len()),
         (1, "cpu", 11)
     );
-    assert!(!manifest.kernels.contains_key(stale));
+    assert!(manifest.signature(stale).is_none());
 
     let library = unsafe { KernelLibrary::open(path, "cpu") }.unwrap();
     assert_eq!(

@@ -9,7 +9,7 @@ use crate::common::{Fixtures, in_child};
 use crate::support::{answering, c, call, open};
 
 const SYSTEM_VARIABLE: &str = if cfg!(target_os = "macos") {
-    "DYLD_LIBRARY_PATH"
+    "DYLD_FALLBACK_LIBRARY_PATH"
 } else {
     "LD_LIBRARY_PATH"
 };

@@ -157,7 +157,7 @@ fn describe(file: &LibraryFile) -> Result<Description> {
         foreign: file.check_host().err().map(|problem| problem.to_string()),
         manifest: manifest.map(|manifest| ManifestDescription {
             kernels: manifest
-                .kernels
+                .kernels()
                 .iter()
                 .map(|(k, v)| (k.clone(), v.to_string()))
                 .collect(),

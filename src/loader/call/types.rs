@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
+use crate::loader::joined;
+
 macro_rules! elements {
     ($($variant:ident $name:literal $c_name:literal,)*) => {
         /// What a pointer points to.
@@ -14,7 +16,7 @@ macro_rules! elements {
         }
 
         impl Element {
-            const ALL: &[Self] = &[$(Self::$variant),*];
+            const POINTERS: &[Type] = &[$(Type::Const(Self::$variant), Type::Mut(Self::$variant)),*];
 
             /// Its name in a manifest.
             pub const fn name(self) -> &'static str {
@@ -85,12 +87,8 @@ impl Type {
     /// Every type that a manifest can name.
     pub fn all() -> impl Iterator<Item = Self> {
         use Type::*;
-        let pointers = Element::ALL
-            .iter()
-            .flat_map(|&element| [Const(element), Mut(element)]);
-        [Void, I8, U8, I16, U16, I32, U32, I64, U64, F32, F64, Stream]
-            .into_iter()
-            .chain(pointers)
+        let others: &[Self] = &[Void, I8, U8, I16, U16, I32, U32, I64, U64, F32, F64, Stream];
+        others.iter().chain(Element::POINTERS).copied()
     }
 
     /// The type's name in a manifest, in two parts so that a `const` can join them.
@@ -149,11 +147,11 @@ impl FromStr for Type {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
+        let text = text.trim_ascii();
         let is_it = |[prefix, name]: [&str; 2]| text.strip_prefix(prefix) == Some(name);
         Self::all()
             .find(|known| is_it(known.spelling()))
-            .ok_or_else(|| format!("unknown type `{}`", text.escape_debug()))
+            .ok_or_else(|| format!("unknown type {text:?}"))
     }
 }
 
@@ -178,8 +176,8 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let parameters: Vec<String> = self.parameters.iter().map(Type::to_string).collect();
-        write!(f, "({}) -> {}", parameters.join(", "), self.result)
+        let parameters = joined(self.parameters.iter(), ", ");
+        write!(f, "({parameters}) -> {}", self.result)
     }
 }
 
@@ -188,15 +186,16 @@ impl FromStr for Signature {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = text
-            .trim()
+            .trim_ascii()
             .strip_prefix('(')
             .and_then(|rest| rest.split_once(')'));
-        let parts = parts.and_then(|(list, rest)| Some((list, rest.trim().strip_prefix("->")?)));
+        let parts =
+            parts.and_then(|(list, rest)| Some((list, rest.trim_ascii().strip_prefix("->")?)));
         let (list, result) = parts.ok_or("a signature reads `(type, ...) -> type`")?;
-        let parameters = list.trim().split_terminator(',').map(str::parse);
-        Ok(Self::new(
-            parameters.collect::<Result<Vec<_>, _>>()?,
-            result.parse()?,
-        ))
+        let mut parameters = Vec::new();
+        for parameter in list.trim_ascii().split_terminator(',') {
+            parameters.push(parameter.parse()?);
+        }
+        Ok(Self::new(parameters, result.parse()?))
     }
 }

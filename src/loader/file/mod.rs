@@ -197,7 +197,7 @@ impl LibraryFile {
         let found = match self.slices() {
             _ if self.architecture() == HOST_ARCHITECTURE => return Ok(()),
             [] => self.architecture().into(),
-            slices => slices.join(" and "),
+            slices => super::joined(slices, " and "),
         };
         Err(FileProblem::WrongArchitecture { found })
     }
