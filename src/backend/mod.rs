@@ -1,7 +1,13 @@
 //! What a device must provide: memory, an in-order queue, and kernels.
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+pub(crate) mod gpu;
 mod kernel;
+#[cfg(feature = "opencl")]
+pub(crate) mod opencl;
 
 use std::any::Any;
 use std::ffi::c_void;

@@ -3,8 +3,12 @@
 mod buffer;
 mod capture;
 mod cpu;
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+mod module;
 mod route;
 mod select;
+#[cfg(feature = "cuda")]
+mod stream;
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -14,6 +18,13 @@ pub(crate) use buffer::{Arg, Buffer};
 pub use capture::Graph;
 pub use cpu::CpuOptions;
 pub use route::{Dispatch, Op, Route, Skip};
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+pub use {
+    crate::backend::gpu::Grid,
+    module::{Argument, Function, Module, Param},
+};
+#[cfg(feature = "cuda")]
+pub use {crate::backend::cuda::CudaEvent, stream::CudaStream};
 
 use crate::backend::{Args, Backend, DeviceId, Kernel};
 use crate::table::KernelLibrary;

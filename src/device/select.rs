@@ -1,11 +1,168 @@
-//! Choosing a device.
+//! Choosing and opening a device.
 
-use super::Device;
-use crate::Result;
+use std::str::FromStr;
+
+use super::{Device, setting};
+use crate::backend::DeviceId;
+use crate::driver::{self, Api, DeviceInfo, NoGpu, Reason, Unavailable};
+use crate::{Error, Result};
 
 impl Device {
-    /// The best device there is.
+    /// The device that `DLKERN_DEVICE` names, or else the best GPU, or else the CPU.
+    ///
+    /// A named device that cannot be opened is an error. A device that only emulates a GPU on the
+    /// CPU is never chosen unasked.
     pub fn auto() -> Result<Self> {
-        Self::cpu()
+        match setting("DLKERN_DEVICE", |name| parse("DLKERN_DEVICE", name))?.flatten() {
+            Some(id) => Self::open(id),
+            None => Self::gpu().or_else(|error| match error {
+                Error::NoGpu(_) => {
+                    log::info!("using the CPU: {error}");
+                    Self::cpu()
+                }
+                other => Err(other),
+            }),
+        }
+    }
+
+    /// The best GPU: the first CUDA device that opens, or else the first such OpenCL GPU.
+    ///
+    /// Without one, [`Error::NoGpu`] says what was tried.
+    pub fn gpu() -> Result<Self> {
+        let mut backends = Vec::new();
+        for api in Api::ALL {
+            let first = built_with(api).and_then(|()| driver::gpus_of(api));
+            match first.and_then(first_that_opens) {
+                Ok(info) => return open_gpu(info),
+                Err(why) => backends.push(why),
+            }
+        }
+        Err(NoGpu { backends }.into())
+    }
+
+    /// The device called `auto`, `cpu`, `cuda[:N]` or `opencl[:N]`. `name.parse()` does the same.
+    ///
+    /// ```
+    /// use dlkern::{Device, DeviceId};
+    ///
+    /// assert_eq!(Device::named("cpu")?.id(), DeviceId::Cpu);
+    /// assert!(Device::named("tpu").is_err());
+    /// # Ok::<(), dlkern::Error>(())
+    /// ```
+    pub fn named(name: &str) -> Result<Self> {
+        parse("device", name)?.map_or_else(Self::auto, Self::open)
+    }
+
+    /// This very device. All handles to one GPU share its queue.
+    pub fn open(id: DeviceId) -> Result<Self> {
+        let (api, index) = match id {
+            DeviceId::Cpu => return Self::cpu(),
+            DeviceId::Cuda(index) => (Api::Cuda, index),
+            DeviceId::OpenCl(index) => (Api::OpenCl, index),
+        };
+        built_with(api)?;
+        let found = api.probe()?;
+        open_gpu(found.devices.get(index).ok_or_else(|| {
+            let last = found.devices.len() - 1;
+            Unavailable {
+                tried: found.tried.clone(),
+                ..Unavailable::new(
+                    api,
+                    Reason::NoDevice,
+                    format!("there is no {id}; the last device is {api}:{last}"),
+                )
+            }
+        })?)
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::named(name)
+    }
+}
+
+/// `None` for `auto`.
+fn parse(what: &'static str, name: &str) -> Result<Option<DeviceId>> {
+    let lower = name.trim().to_ascii_lowercase();
+    let (kind, index) = lower
+        .split_once(':')
+        .map_or((&*lower, None), |(kind, index)| (kind, Some(index.parse())));
+    match (kind, index.transpose()) {
+        ("auto", Ok(None)) => Ok(None),
+        ("cpu", Ok(None)) => Ok(Some(DeviceId::Cpu)),
+        ("cuda", Ok(index)) => Ok(Some(DeviceId::Cuda(index.unwrap_or(0)))),
+        ("opencl", Ok(index)) => Ok(Some(DeviceId::OpenCl(index.unwrap_or(0)))),
+        _ => Err(Error::Invalid {
+            what,
+            problem: format!("`{name}` is not one of auto, cpu, cuda[:N], opencl[:N]"),
+        }),
+    }
+}
+
+fn built_with(api: Api) -> Result<(), Unavailable> {
+    if (api == Api::Cuda && cfg!(feature = "cuda"))
+        || (api == Api::OpenCl && cfg!(feature = "opencl"))
+    {
+        return Ok(());
+    }
+    let message = format!("this build of dlkern lacks the `{api}` feature");
+    Err(Unavailable::new(api, Reason::UnsupportedPlatform, message))
+}
+
+/// `gpus` is not empty.
+fn first_that_opens(gpus: &'static [DeviceInfo]) -> Result<&'static DeviceInfo, Unavailable> {
+    let mut failures = Vec::new();
+    for info in gpus {
+        match backend(info) {
+            Ok(_) => return Ok(info),
+            Err(error) => {
+                log::warn!("passing over {}: {error}", info.name);
+                failures.push(error.to_string());
+            }
+        }
+    }
+    let api = gpus[0].api;
+    Err(Unavailable {
+        tried: api.probe()?.tried.clone(),
+        ..Unavailable::new(api, Reason::DriverError, failures.join("; "))
+    })
+}
+
+fn open_gpu(info: &'static DeviceInfo) -> Result<Device> {
+    Device::from_backend(backend(info)?)
+}
+
+cfg_if::cfg_if! {
+    if #[cfg(any(feature = "cuda", feature = "opencl"))] {
+        use std::sync::{Arc, Mutex};
+
+        use crate::backend::gpu::{Gpu, Queue, lock};
+
+        /// Each GPU is opened once: tensors of one `DeviceId` must share a queue.
+        fn backend(info: &'static DeviceInfo) -> Result<Arc<Gpu>> {
+            static OPEN: Mutex<Vec<Arc<Gpu>>> = Mutex::new(Vec::new());
+            let mut open = lock(&OPEN);
+            if let Some(gpu) = open.iter().find(|gpu| gpu.queue.info() == info) {
+                return Ok(gpu.clone());
+            }
+            let queue: &'static dyn Queue = match info.api {
+                #[cfg(feature = "cuda")]
+                Api::Cuda => crate::backend::cuda::CudaQueue::open(info)?,
+                #[cfg(feature = "opencl")]
+                Api::OpenCl => crate::backend::opencl::OpenClQueue::open(info)?,
+                #[allow(unreachable_patterns)]
+                api => unreachable!("`built_with` refuses {api}"),
+            };
+            let gpu = Arc::new(Gpu::new(queue)?);
+            open.push(gpu.clone());
+            Ok(gpu)
+        }
+    } else {
+        fn backend(info: &'static DeviceInfo) -> Result<std::sync::Arc<dyn crate::backend::Backend>> {
+            unreachable!("`built_with` refuses {}", info.api)
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod cpu_library;
 mod cross;
 mod fuzz;
+mod gpu;
 #[allow(dead_code, reason = "tasks that use the rest are on their way")]
 mod shell;
 
@@ -14,18 +15,28 @@ use clap::{Parser, ValueEnum};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "dlkern's chores")]
 enum Task {
-    /// Build kernels.
+    /// Build the GPU images that the crate embeds, or a kernel library.
     Kernels {
         /// Build a kernel library for this device, and print its path.
         #[arg(long)]
-        lib: Device,
+        lib: Option<Device>,
         /// Leave this launcher out of the CPU library, to make a stale one. May be repeated.
         #[arg(long, value_name = "SYMBOL", requires = "lib")]
         omit: Vec<String>,
         /// Where to put the library [default: under target/kernels]
         #[arg(long, value_name = "FILE", requires = "lib")]
         out: Option<PathBuf>,
+        /// Write nothing, and fail if the committed images differ from their sources.
+        #[arg(long, conflicts_with_all = ["lib", "arch"])]
+        check: bool,
+        /// Build CUDA code for these architectures only, such as 90a. May be repeated.
+        #[arg(long, default_values = gpu::ARCHITECTURES)]
+        arch: Vec<String>,
     },
+    /// Test the GPU back ends without a GPU: on PoCL, Oclgrind and the test driver.
+    GpuTest(gpu::TestArgs),
+    /// Pack tests and benchmarks for a GPU machine that has no cargo and no network.
+    Bundle(gpu::BundleArgs),
     /// Write include/dlkern.h from the table of launchers.
     Header,
     /// Prove the other targets: Linux arm64, old x86-64, macOS, Windows, static executables.
@@ -49,15 +60,26 @@ enum Task {
 #[derive(Clone, Copy, ValueEnum)]
 enum Device {
     Cpu,
+    Cuda,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Kernels {
-            lib: Device::Cpu,
+            lib,
             omit,
             out,
-        } => cpu_library::build(&omit, out.as_deref()),
+            check,
+            arch,
+        } => match lib {
+            Some(Device::Cpu) => cpu_library::build(&omit, out.as_deref()),
+            Some(Device::Cuda) if !omit.is_empty() => anyhow::bail!("--omit is for --lib cpu"),
+            Some(Device::Cuda) => gpu::library(out.as_deref(), &arch),
+            None if check => gpu::check_images(&arch),
+            None => gpu::write_images(&arch),
+        },
+        Task::GpuTest(arguments) => gpu::test(&arguments),
+        Task::Bundle(arguments) => gpu::bundle(&arguments),
         Task::Header => cpu_library::write_header(),
         Task::Cross { checks } => cross::run_checks(&checks),
         Task::Fuzz { seconds } => fuzz::run_for(seconds),

@@ -1,0 +1,121 @@
+// Products with a quantised matrix, by integer dot products on its packed blocks.
+
+// UNIT codes as signed bytes. For weights a value is `scale * code + extra`; for activations it
+// is `scale * code`, and `extra` is the sum of the values.
+typedef struct { int word[4]; float scale, extra; } Unit;
+
+// Rounds activations to 8 bits, a unit to each thread. ggml gives a scale to twice as many or more.
+KERNEL(round_rows) {
+    i64 units = p.k / UNIT, row = ITEM / units, first = (ITEM - row * units) * UNIT;
+    if (row >= p.batch.count * p.m) return;
+    Row from = matrix_row(a, &p.a, place_of(&p.batch, row / p.m), row % p.m);
+    Pack x[2] = {load_pack(from, first, p.k), load_pack(from, first + PACK, p.k)};
+    float most = 0.0f;
+    UNROLL for (int i = 0; i < UNIT; i++) most = max_or_nan(fabsf(x[i / PACK].v[i % PACK]), most);
+
+    // Where the codes stay zero, a scale that is not finite still spoils the result, as it should.
+    u32 words[4] = {0};
+    int sum = 0;
+    if (most > 1e-36f && most < INF) {
+        float inverse = 127.0f / most;
+        UNROLL for (int i = 0; i < UNIT; i++) {
+            int code = (int)rintf(x[i / PACK].v[i % PACK] * inverse);
+            words[i / 4] |= (u32)(code & 255) << i % 4 * 8;
+            sum += code;
+        }
+    }
+    float scale = most / 127.0f;
+    AT(uint4, rounded + ITEM * UNIT) = make_uint4(words[0], words[1], words[2], words[3]);
+    AT(u64, rounded + p.scales_at + ITEM * 8) = __float_as_uint(scale) | (u64)__float_as_uint(scale * sum) << 32;
+}
+
+INLINE Unit load_inputs(const MatmulParams *p, Bytes rounded, i64 row, i64 first) {
+    i64 number = (row * p->k + first) / UNIT;
+    uint4 words = AT(uint4, rounded + number * UNIT);
+    u64 scales = AT(u64, rounded + p->scales_at + number * 8);
+    Unit unit = {{(int)words.x, (int)words.y, (int)words.z, (int)words.w},
+                 __uint_as_float((u32)scales), __uint_as_float((u32)(scales >> 32))};
+    return unit;
+}
+
+INLINE Unit load_weights(const Format *format, Row row, i64 first, Recipe one, Recipe two) {
+    Bytes block = block_at(row, format, first);
+    Codes low = load_codes(block, format, one), high = load_codes(block, format, two);
+    Scaling scaling = load_scaling(block, format, one);
+    Unit unit = {{(int)low.word[0], (int)low.word[1], (int)high.word[0], (int)high.word[1]},
+                 scaling.scale, scaling.offset - scaling.scale * format->bias};
+    return unit;
+}
+
+INLINE float dot_units(Unit inputs, Unit weights, float sum) {
+    int products = 0;
+    FOUR(i) products = __dp4a(inputs.word[i], weights.word[i], products);
+    return sum + (inputs.scale * weights.scale * products + inputs.extra * weights.extra);
+}
+
+// As `gemv`. A team steps over whole blocks, so each thread keeps one pair of recipes.
+KERNEL(gemv_blocks) {
+    SHARED(scratch, TEAM_SCRATCH);
+    Corner corner = corner_of(&p, BLOCK_INDEX, FEW_ROWS, BLOCK / p.team);
+    i64 column = corner.column + THREAD / p.team, len = column < p.n ? p.k : 0;
+    Row weights = matrix_row(b, &p.b, corner.batch, column);
+    i64 first = THREAD % p.team * UNIT, first_row = corner.batch_index * p.m + corner.row;
+    Recipe one = recipe_for(state, &p.format, first), two = recipe_for(state, &p.format, first + PACK);
+    int rows = lesser(p.m - corner.row, FEW_ROWS);
+
+    Four sums = {{0}};
+    for (; first < len; first += p.team * UNIT) {
+        Unit w = load_weights(&p.format, weights, first, one, two);
+        FOUR(row) if (row < rows) sums.v[row] = dot_units(load_inputs(&p, rounded, first_row + row, first), w, sums.v[row]);
+    }
+    store_few(&p, out, bias, corner, sums, scratch);
+}
+
+// A tile holds four units of each of TILE lines, as [unit][member][line]. The padding spreads the
+// four threads of a line over the banks.
+#define UNIT_FLOATS (6 * TILE + 8)
+
+INLINE void store_unit(Shared tile, Unit unit) {
+    Shared at = tile + THREAD % 4 * UNIT_FLOATS + DEEP_LINE;
+    FOUR(i) at[i * TILE] = __int_as_float(unit.word[i]);
+    at[4 * TILE] = unit.scale, at[5 * TILE] = unit.extra;
+}
+
+INLINE void load_four_units(Unit *units, Shared at) {
+    FOUR(word) {
+        Four words = load_four(at + word * TILE);
+        FOUR(i) units[i].word[word] = __float_as_int(words.v[i]);
+    }
+    Four scales = load_four(at + 4 * TILE), extras = load_four(at + 5 * TILE);
+    FOUR(i) units[i].scale = scales.v[i], units[i].extra = extras.v[i];
+}
+
+KERNEL(matmul_blocks) {
+    SHARED(a_tile, 4 * UNIT_FLOATS);
+    SHARED(b_tile, 4 * UNIT_FLOATS);
+    Corner corner = corner_of(&p, BLOCK_INDEX, TILE, TILE);
+    i64 row = corner.row + DEEP_LINE, column = corner.column + DEEP_LINE;
+    Row weights = matrix_row(b, &p.b, corner.batch, column);
+
+    Square sum = {{{0}}};
+    for (i64 depth = 0; depth < p.k; depth += 4 * UNIT) {
+        i64 first = depth + THREAD % 4 * UNIT;
+        Unit x = {{0}, 0.0f, 0.0f}, w = x;
+        if (first < p.k && row < p.m) x = load_inputs(&p, rounded, corner.batch_index * p.m + row, first);
+        if (first < p.k && column < p.n) {
+            Recipe one = recipe_for(state, &p.format, first), two = recipe_for(state, &p.format, first + PACK);
+            w = load_weights(&p.format, weights, first, one, two);
+        }
+        store_unit(a_tile, x);
+        store_unit(b_tile, w);
+        BARRIER();
+        ROLLED for (int unit = 0; unit < 4; unit++) {
+            Unit xs[4], ws[4];
+            load_four_units(xs, a_tile + unit * UNIT_FLOATS + TILE_ROW);
+            load_four_units(ws, b_tile + unit * UNIT_FLOATS + TILE_COLUMN);
+            FOUR(i) FOUR(j) sum.v[i][j] = dot_units(xs[i], ws[j], sum.v[i][j]);
+        }
+        BARRIER();
+    }
+    store_square(&p, out, bias, corner, sum);
+}

@@ -1,0 +1,170 @@
+//! Device memory, and copies to it.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use super::{Context, CudaQueue, call};
+use crate::backend::gpu::{Queue, lock};
+use crate::backend::{Allocation, Handle, Owner};
+use crate::driver::cuda::api::*;
+use crate::{Error, Result};
+
+/// A stream-ordered pool of our own, so that the host's default pool keeps its settings.
+pub(super) struct Pool {
+    handle: CUmemoryPool,
+    alloc: unsafe extern "C" fn(*mut CUdeviceptr, usize, CUmemoryPool, CUstream) -> CUresult,
+    free: unsafe extern "C" fn(CUdeviceptr, CUstream) -> CUresult,
+}
+
+impl Pool {
+    /// `None` where the driver or the device has no pools, as on some virtual GPUs.
+    pub fn new(context: &Context, device: CUdevice) -> Option<Self> {
+        let api = context.api();
+        let (create, set) = (
+            api.cuMemPoolCreate().ok()?,
+            api.cuMemPoolSetAttribute().ok()?,
+        );
+        let (alloc, free) = (
+            api.cuMemAllocFromPoolAsync().ok()?,
+            api.cuMemFreeAsync().ok()?,
+        );
+        if api
+            .attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
+            .ok()?
+            == 0
+        {
+            return None;
+        }
+        let props = CUmemPoolProps {
+            allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
+            handleTypes: 0,
+            location: CUmemLocation {
+                r#type: CU_MEM_LOCATION_TYPE_DEVICE,
+                id: context.info.index as c_int,
+            },
+            win32SecurityAttributes: null_mut(),
+            reserved: [0; 64],
+        };
+        // By default a pool gives all unused memory back at each synchronisation, and the next
+        // step pays to map it again. The threshold counts memory in use too.
+        let mut keep_bytes: u64 = context.info.memory_bytes / 2;
+        let mut handle = CUmemoryPool::NULL;
+        // SAFETY: the pointers are to locals, and this attribute is a 64-bit integer.
+        let made = unsafe {
+            create(&mut handle, &props) == CUDA_SUCCESS
+                && set(
+                    handle,
+                    CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+                    (&raw mut keep_bytes).cast(),
+                ) == CUDA_SUCCESS
+        };
+        made.then_some(Self {
+            handle,
+            alloc,
+            free,
+        })
+    }
+}
+
+struct Memory {
+    queue: &'static CudaQueue,
+    address: CUdeviceptr,
+}
+
+pub(super) fn alloc(queue: &'static CudaQueue, len_bytes: usize) -> Result<Allocation> {
+    let _current = queue.context.enter()?;
+    let mut address = 0;
+    // SAFETY: the pointer is to a local, and the pool and the stream are never destroyed.
+    let (entry, status) = unsafe {
+        match &queue.pool {
+            Some(pool) => (
+                "cuMemAllocFromPoolAsync",
+                (pool.alloc)(&mut address, len_bytes, pool.handle, queue.stream),
+            ),
+            None => (
+                "cuMemAlloc",
+                queue.context.api().cuMemAlloc_v2(&mut address, len_bytes),
+            ),
+        }
+    };
+    if status == CUDA_ERROR_OUT_OF_MEMORY {
+        return Err(Error::OutOfMemory {
+            device: queue.id(),
+            len_bytes,
+        });
+    }
+    queue.context.check(entry, status)?;
+    Ok(Allocation {
+        handle: Handle(std::ptr::without_provenance_mut(address as usize)),
+        owner: Owner::Other(Box::new(Memory { queue, address })),
+    })
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let queue = self.queue;
+        // SAFETY: the address is freed once, and after all work that is queued.
+        queue.context.release(|| unsafe {
+            match &queue.pool {
+                Some(pool) => (pool.free)(self.address, queue.stream),
+                None => {
+                    let _ = queue.wait();
+                    queue.context.api().cuMemFree_v2(self.address)
+                }
+            }
+        });
+    }
+}
+
+/// Page-locked memory through which small uploads go, so that they need not wait for the stream.
+pub(super) struct Staging {
+    start: Handle,
+    /// Bytes that copies in flight may still be reading.
+    used: usize,
+}
+
+impl Staging {
+    const BYTES: usize = 1 << 20;
+
+    pub fn new(context: &Context) -> Option<Self> {
+        let mut start = null_mut::<c_void>();
+        // SAFETY: the pointer is to a local.
+        let status = unsafe { context.api().cuMemAllocHost_v2().ok()?(&mut start, Self::BYTES) };
+        (status == CUDA_SUCCESS).then_some(Self {
+            start: Handle(start.cast()),
+            used: 0,
+        })
+    }
+}
+
+/// # Safety
+/// As for `Backend::upload`.
+pub(super) unsafe fn upload(queue: &CudaQueue, to: CUdeviceptr, bytes: &[u8]) -> Result<()> {
+    let _current = queue.context.enter()?;
+    // SAFETY: the caller vouches for the target, and each use below for its source.
+    let copy = |from: *const u8| unsafe {
+        call!(
+            queue.context,
+            cuMemcpyHtoDAsync_v2(to, from.cast(), bytes.len(), queue.stream)
+        )
+    };
+    let Some(staging) = queue
+        .staging
+        .as_ref()
+        .filter(|_| bytes.len() <= Staging::BYTES / 4)
+    else {
+        // If the caller's memory is page-locked, the device reads it only when the stream gets there.
+        copy(bytes.as_ptr())?;
+        return queue.wait();
+    };
+    let mut staging = lock(staging);
+    if staging.used + bytes.len() > Staging::BYTES {
+        queue.wait()?;
+        staging.used = 0;
+    }
+    let slot = staging.start.0.wrapping_add(staging.used);
+    // SAFETY: the slot lies in the staging memory, past all that is in flight.
+    unsafe { slot.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    staging.used += bytes.len().next_multiple_of(16);
+    copy(slot)
+}

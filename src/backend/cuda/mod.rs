@@ -1,0 +1,213 @@
+//! The CUDA back end: one stream in a device's primary context, through the driver API alone.
+
+mod blas;
+mod event;
+mod graph;
+mod memory;
+mod program;
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+pub use self::event::CudaEvent;
+use self::memory::{Pool, Staging};
+use super::gpu::{Builtin, Program, Queue, failure, id_of};
+use super::{Allocation, Args, Handle, Replay};
+use crate::Result;
+use crate::driver::cuda::api::*;
+use crate::driver::cuda::{self, Driver};
+use crate::driver::{Api, DeviceInfo};
+
+/// Calls a required entry of `$on`'s driver, and turns its status into a result.
+macro_rules! call {
+    ($on:expr, $entry:ident($($arg:expr),* $(,)?)) => {
+        $on.check(stringify!($entry), $on.api().$entry($($arg),*))
+    };
+}
+use call;
+
+/// A device's primary context, which is retained for the life of the process.
+#[derive(Clone, Copy)]
+struct Context {
+    driver: &'static Driver,
+    info: &'static DeviceInfo,
+    handle: CUcontext,
+}
+
+/// Keeps a [`Context`] current on this thread, and then restores whichever one the host had.
+struct Current(&'static Cuda);
+
+impl Context {
+    fn api(&self) -> &'static Cuda {
+        &self.driver.api
+    }
+
+    #[inline]
+    fn check(&self, entry: &'static str, status: CUresult) -> Result<()> {
+        self.api()
+            .check(entry, status)
+            .map_err(|error| failure(id_of(self.info), error))
+    }
+
+    /// Every use of the driver starts here, so none happens in a forked child.
+    fn enter(&self) -> Result<Current> {
+        Api::Cuda.probe()?;
+        // SAFETY: the context is never released.
+        unsafe { call!(self, cuCtxPushCurrent_v2(self.handle)) }?;
+        Ok(Current(self.api()))
+    }
+
+    /// Runs a destructor's calls. There is no one to tell if they cannot be made, as after a fork
+    /// or once the driver has shut down at exit.
+    fn release(&self, calls: impl FnOnce() -> CUresult) {
+        if let Ok(_current) = self.enter() {
+            let _ = calls();
+        }
+    }
+
+    /// A stream that does not synchronise with the host's default stream. The context must be current.
+    fn new_stream(&self) -> Result<CUstream> {
+        let mut stream = CUstream::NULL;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING)) }?;
+        Ok(stream)
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        let mut popped = CUcontext::NULL;
+        // SAFETY: this undoes the push in `enter`.
+        unsafe { self.0.cuCtxPopCurrent_v2(&mut popped) };
+    }
+}
+
+/// One CUDA device and its stream.
+pub(crate) struct CudaQueue {
+    context: Context,
+    stream: CUstream,
+    builtins: CUmodule,
+    pool: Option<Pool>,
+    staging: Option<Mutex<Staging>>,
+    /// The stream on which graphs are recorded, made on first use.
+    recorder: Mutex<CUstream>,
+    blas: blas::Lazy,
+}
+
+impl CudaQueue {
+    /// Opens a device. This loads the built-in kernels, so that a card they cannot run on is
+    /// refused here and not at its first op.
+    pub fn open(info: &'static DeviceInfo) -> Result<&'static Self> {
+        let driver = cuda::driver()?;
+        let device = driver
+            .api
+            .device(info.index)
+            .map_err(|error| failure(id_of(info), error))?;
+        let mut context = Context {
+            driver,
+            info,
+            handle: CUcontext::NULL,
+        };
+        let mut handle = CUcontext::NULL;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(context, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+        context.handle = handle;
+        let _current = context.enter()?;
+        Ok(Box::leak(Box::new(Self {
+            context,
+            builtins: program::load_builtins(&context)?,
+            stream: context.new_stream()?,
+            pool: Pool::new(&context, device),
+            staging: Staging::new(&context).map(Mutex::new),
+            recorder: Mutex::new(CUstream::NULL),
+            blas: blas::Lazy::default(),
+        })))
+    }
+
+    /// The primary context, and the stream on which ops run.
+    pub fn native(&self) -> (CUcontext, CUstream) {
+        (self.context.handle, self.stream)
+    }
+
+    /// Waits for the stream. The context must be current.
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is never destroyed.
+        unsafe { call!(self.context, cuStreamSynchronize(self.stream)) }
+    }
+}
+
+fn address(handle: Handle, offset_bytes: usize) -> CUdeviceptr {
+    (handle.0.addr() + offset_bytes) as CUdeviceptr
+}
+
+impl Queue for CudaQueue {
+    fn info(&self) -> &'static DeviceInfo {
+        self.context.info
+    }
+
+    fn alloc(&'static self, len_bytes: usize) -> Result<Allocation> {
+        memory::alloc(self, len_bytes)
+    }
+
+    unsafe fn upload(&self, to: Handle, offset_bytes: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { memory::upload(self, address(to, offset_bytes), bytes) }
+    }
+
+    unsafe fn download(&self, from: Handle, offset_bytes: usize, bytes: &mut [u8]) -> Result<()> {
+        let _current = self.context.enter()?;
+        let (to, from) = (bytes.as_mut_ptr().cast(), address(from, offset_bytes));
+        // SAFETY: the caller vouches for the source, and `bytes` stays borrowed through the wait.
+        unsafe {
+            call!(
+                self.context,
+                cuMemcpyDtoHAsync_v2(to, from, bytes.len(), self.stream)
+            )
+        }?;
+        self.wait()
+    }
+
+    fn sync(&self) -> Result<()> {
+        let _current = self.context.enter()?;
+        self.wait()
+    }
+
+    fn builtin(&'static self, _kernel: &Builtin) -> Result<Arc<dyn Program>> {
+        Ok(Arc::new(program::Module {
+            queue: self,
+            handle: self.builtins,
+        }))
+    }
+
+    unsafe fn load(&'static self, code: &[u8]) -> Result<Arc<dyn Program>> {
+        // SAFETY: the contracts are the same.
+        let handle = unsafe { program::load_users(&self.context, code) }?;
+        Ok(Arc::new(program::Module {
+            queue: self,
+            handle,
+        }))
+    }
+
+    fn vendor_matmul(&self, args: Args<'_>) -> Option<bool> {
+        blas::offer(self, args)
+    }
+
+    unsafe fn launch_vendor_matmul(
+        &self,
+        args: Args<'_>,
+        accumulate: bool,
+        workspace: (Handle, usize),
+    ) -> Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { blas::launch(self, args, accumulate, workspace) }
+    }
+
+    fn with_stream(&self, call: &dyn Fn(*mut c_void) -> Result<()>) -> Result<()> {
+        let _current = self.context.enter()?;
+        call(self.launch_stream().0)
+    }
+
+    fn instantiate(&'static self, enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>> {
+        graph::instantiate(self, enqueue)
+    }
+}

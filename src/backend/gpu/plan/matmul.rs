@@ -1,0 +1,87 @@
+//! Matrix products.
+
+use super::{BLOCK, BUSY_THREADS, FEW_ROWS, PACK, TILE, blocks_for, is_dense};
+use crate::Result;
+use crate::backend::Args;
+use crate::backend::gpu::Gpu;
+use crate::backend::gpu::abi::{self, Matrices, kernel};
+use crate::backend::gpu::operands::{Rows, handles, len, stride, vector};
+
+const UNIT: usize = abi::UNIT as usize;
+
+/// Up to this many rows, passes over the weights cost less than a tile that is mostly padding.
+const MAX_GEMV_ROWS: usize = 2 * FEW_ROWS;
+
+/// Threads for one row of weights, which has `steps` steps of one thread: a warp, or more where
+/// `rows` are too few to fill the card, or fewer where the row is short.
+fn team_for(steps: usize, rows: usize) -> usize {
+    let wanted = (BUSY_THREADS / rows).min(steps / 4).clamp(32, BLOCK);
+    wanted.min(steps).next_power_of_two()
+}
+
+impl Gpu {
+    pub(super) unsafe fn matmul(&self, args: Args<'_>) -> Result<()> {
+        let (out, b) = (&args[0], &args[2]);
+        let (m, n, k) = (len(out, 1), len(out, 0), len(b, 0));
+        let batch = Rows::leading(
+            &out.shape()[..out.shape().len() - 2],
+            [0, 1, 2].map(|index| args.get(index)),
+        );
+        let matrices = |index: usize| Matrices {
+            stack: batch.operands[index],
+            pitch: stride(&args[index], 1),
+        };
+        let team = match b.dtype.quant() {
+            Some(format) => team_for(k / UNIT, batch.count() * n).max(format.block_len() / UNIT),
+            None => team_for(k.div_ceil(PACK), batch.count() * n),
+        };
+        let mut params = abi::MatmulParams {
+            out: matrices(0),
+            a: matrices(1),
+            b: matrices(2),
+            bias: vector(args.get(3)),
+            batch: batch.axes,
+            m: m as i64,
+            n: n as i64,
+            k: k as i64,
+            scales_at: 0,
+            format: self.formats.of(b.dtype),
+            team: team as i32,
+        };
+        let quantised = b.dtype.quant().is_some();
+        let few = m <= MAX_GEMV_ROWS && (quantised || is_dense(&params.b.stack.row));
+        let (down, across) = if few {
+            (FEW_ROWS, BLOCK / team)
+        } else {
+            (TILE, TILE)
+        };
+        let blocks = batch.count() * m.div_ceil(down) * n.div_ceil(across);
+        let [out, a, b, bias] = handles(std::array::from_fn(|index| args.get(index)));
+        if !quantised {
+            let kernel = if few { &kernel::gemv } else { &kernel::matmul };
+            // SAFETY: see the module's note.
+            return unsafe { self.run(kernel, blocks, [out, a, b, bias], &params) };
+        }
+
+        // A unit's codes are followed, after all codes, by two floats. `a` may be a broadcast of any size.
+        let units = (batch.count() * m).saturating_mul(k / UNIT);
+        self.with_scratch(units.saturating_mul(UNIT + 8), |rounded| {
+            params.scales_at = (units * UNIT) as i64;
+            let kernel = if few {
+                &kernel::gemv_blocks
+            } else {
+                &kernel::matmul_blocks
+            };
+            // SAFETY: see the module's note; the scratch has room for every unit.
+            unsafe {
+                self.run(
+                    &kernel::round_rows,
+                    blocks_for(units),
+                    [Some(rounded), a],
+                    &params,
+                )?;
+                self.run(kernel, blocks, [out, Some(rounded), b, bias], &params)
+            }
+        })
+    }
+}

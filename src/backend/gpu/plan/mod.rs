@@ -1,0 +1,74 @@
+//! Chooses, for each [`Kernel`], which GPU kernels run and with how many threads.
+//!
+//! Every method here is unsafe for one reason: its operands must be live memory of this device,
+//! as their `Kernel` variant describes them. Each then passes on only what they cover.
+//!
+//! No choice depends on the device, so that every device adds numbers up in the same order.
+
+mod attention;
+mod matmul;
+mod moves;
+mod pointwise;
+mod rows;
+
+use super::{Gpu, abi};
+use crate::Result;
+use crate::backend::{Args, Kernel};
+
+const BLOCK: usize = abi::BLOCK as usize;
+const PACK: usize = abi::PACK as usize;
+const TILE: usize = abi::TILE as usize;
+const FEW_ROWS: usize = abi::FEW_ROWS as usize;
+
+/// Threads that keep a large card busy: half of what an H100 holds at once.
+const BUSY_THREADS: usize = 1 << 17;
+
+fn blocks_for(threads: usize) -> usize {
+    threads.div_ceil(BLOCK)
+}
+
+/// Whether the values of a row are adjacent.
+fn is_dense(row: &abi::Vector) -> bool {
+    row.step == i64::from(row.dtype & 15)
+}
+
+/// Whether a call can meet an index or a position that is out of range.
+pub(super) fn reads_indices(kernel: &Kernel, args: Args<'_>) -> bool {
+    match kernel {
+        Kernel::Gather | Kernel::ScatterAdd | Kernel::Append => true,
+        Kernel::Rope { .. } => args.get(4).is_some(),
+        Kernel::Attention { .. } => args.get(5).is_some(),
+        _ => false,
+    }
+}
+
+impl Gpu {
+    pub(super) unsafe fn plan(&self, kernel: &Kernel, args: Args<'_>) -> Result<()> {
+        let (out, a) = (&args[0], &args[1]);
+        // SAFETY: see the module's note.
+        unsafe {
+            match *kernel {
+                Kernel::Copy if out.dtype == a.dtype => self.copy(out, a),
+                Kernel::Copy | Kernel::Quantize | Kernel::Dequantize => {
+                    self.map(abi::OP_SAME, out, a, None, None)
+                }
+                Kernel::Append => self.map(abi::OP_SAME, out, a, None, args.get(2)),
+                Kernel::Unary(op) => self.map(pointwise::unary(op), out, a, None, None),
+                Kernel::Binary(op) => self.map(pointwise::binary(op), out, a, args.get(2), None),
+                Kernel::Reduce(op) => self.reduce(op, out, a),
+                Kernel::Softmax => self.softmax(out, a),
+                Kernel::Norm { kind, eps } => self.norm(kind, eps, args),
+                Kernel::Matmul { .. } => self.matmul(args),
+                Kernel::Rope { interleaved } => self.rope(interleaved, args),
+                Kernel::Attention {
+                    scale,
+                    causal,
+                    window,
+                    softcap,
+                } => self.attention(scale, causal, window, softcap, args),
+                Kernel::Gather => self.gather(out, a, &args[2]),
+                Kernel::ScatterAdd => self.scatter_add(out, a, &args[2]),
+            }
+        }
+    }
+}

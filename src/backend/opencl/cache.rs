@@ -1,0 +1,80 @@
+//! Compiled programs on disk.
+//!
+//! A file is a checksum and then the driver's binary. Drivers trust a binary, so one that was cut
+//! short, altered, or written by two processes at once must never reach them.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+/// The place of one program in the cache.
+pub(super) struct Entry {
+    path: PathBuf,
+    key: u64,
+}
+
+/// Another release of Rust may hash differently, which costs one rebuild.
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn folder() -> Option<PathBuf> {
+    if let Some(folder) = env::var_os("DLKERN_CACHE_DIR") {
+        return (!folder.is_empty()).then(|| folder.into());
+    }
+    let usual = if cfg!(target_os = "macos") {
+        "Library/Caches"
+    } else {
+        ".cache"
+    };
+    let bases = [
+        env::var_os("XDG_CACHE_HOME").map(PathBuf::from),
+        env::home_dir().map(|home| home.join(usual)),
+    ];
+    Some(
+        bases
+            .into_iter()
+            .flatten()
+            .find(|base| base.is_absolute())?
+            .join("dlkern"),
+    )
+}
+
+impl Entry {
+    /// `inputs` is everything that decides the binary. `None` if there is to be no cache.
+    pub fn new(inputs: &[&str]) -> Option<Self> {
+        let key = digest(inputs);
+        Some(Self {
+            path: folder()?.join(format!("opencl-{key:016x}.bin")),
+            key,
+        })
+    }
+
+    fn checksum(&self, binary: &[u8]) -> [u8; 8] {
+        digest((self.key, binary)).to_le_bytes()
+    }
+
+    pub fn read(&self) -> Option<Vec<u8>> {
+        let bytes = fs::read(&self.path).ok()?;
+        let sound = bytes
+            .split_first_chunk()
+            .filter(|(sum, binary)| **sum == self.checksum(binary));
+        if sound.is_none() {
+            log::warn!("{} is damaged, and is rebuilt", self.path.display());
+        }
+        sound.map(|(_, binary)| binary.to_vec())
+    }
+
+    /// A cache that cannot be written costs only time, so this does not fail.
+    pub fn write(&self, binary: &[u8]) {
+        let write = || -> io::Result<()> {
+            self.path.parent().map(fs::create_dir_all).transpose()?;
+            fs::write(&self.path, [&self.checksum(binary), binary].concat())
+        };
+        if let Err(why) = write() {
+            log::warn!("cannot write {}: {why}", self.path.display());
+        }
+    }
+}

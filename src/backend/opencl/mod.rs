@@ -1,0 +1,220 @@
+//! The OpenCL 1.2 back end: one in-order queue on one device.
+
+mod cache;
+mod program;
+
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, Mutex};
+
+use super::gpu::{Builtin, Program, Queue, failure, id_of, lock};
+use super::{Allocation, Handle, Owner};
+use crate::driver::opencl::api::*;
+use crate::driver::opencl::{self, integer};
+use crate::driver::{Api, DeviceInfo, c_text};
+use crate::{Error, Result};
+
+/// Drivers find memory for a buffer only at its first use. From this size on we use it at once,
+/// so that running out is the allocation's error and not a later op's.
+const EAGER_BYTES: usize = 64 << 20;
+
+/// One OpenCL device, with its context and its queue.
+pub(crate) struct OpenClQueue {
+    table: &'static OpenCl,
+    info: &'static DeviceInfo,
+    device: cl_device_id,
+    context: cl_context,
+    queue: cl_command_queue,
+    /// The compiler's options for built-in kernels.
+    options: &'static str,
+    /// Names the device and its compiler, for the cache.
+    identity: String,
+    /// Each source file that has been built.
+    programs: Mutex<Vec<(&'static str, Arc<program::Built>)>>,
+}
+
+impl OpenClQueue {
+    pub fn open(info: &'static DeviceInfo) -> Result<&'static Self> {
+        let driver = opencl::driver()?;
+        let (table, (platform, device)) = (&driver.api, driver.handles[info.index]);
+        let fail = |error| failure(id_of(info), error);
+        // SAFETY: the handle came from this library.
+        let value = |which| unsafe { table.device_value(device, which) }.map_err(fail);
+        let exact =
+            integer(&value(CL_DEVICE_SINGLE_FP_CONFIG)?) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
+        let versions = [
+            c_text(&value(CL_DEVICE_VERSION)?),
+            c_text(&value(CL_DRIVER_VERSION)?),
+        ];
+
+        let properties = [CL_CONTEXT_PLATFORM, platform.0 as cl_context_properties, 0];
+        let mut status = CL_SUCCESS;
+        // SAFETY: the handles came from this library, and the properties end with a zero.
+        let context = unsafe {
+            table.clCreateContext(
+                properties.as_ptr(),
+                1,
+                &device,
+                None,
+                null_mut(),
+                &mut status,
+            )
+        };
+        opencl::check("clCreateContext", status).map_err(fail)?;
+        // SAFETY: the context holds this device.
+        let queue = unsafe { table.clCreateCommandQueue(context, device, 0, &mut status) };
+        opencl::check("clCreateCommandQueue", status).map_err(fail)?;
+        Ok(Box::leak(Box::new(Self {
+            table,
+            info,
+            device,
+            context,
+            queue,
+            // Some compilers print their warnings, which a library must not cause.
+            options: if exact {
+                "-w -cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt"
+            } else {
+                "-w -cl-std=CL1.2"
+            },
+            identity: format!("{} {versions:?}", info.name),
+            programs: Mutex::default(),
+        })))
+    }
+
+    /// Every use of the driver starts here, so none happens in a forked child.
+    fn api(&self) -> Result<&'static OpenCl> {
+        Api::OpenCl.probe()?;
+        Ok(self.table)
+    }
+
+    fn check(&self, call: &'static str, status: cl_int) -> Result<()> {
+        opencl::check(call, status).map_err(|error| failure(self.id(), error))
+    }
+}
+
+struct Buffer {
+    queue: &'static OpenClQueue,
+    handle: cl_mem,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Ok(api) = self.queue.api() {
+            // SAFETY: it is released once. The driver keeps it until queued work is done with it.
+            unsafe { api.clReleaseMemObject(self.handle) };
+        }
+    }
+}
+
+impl Queue for OpenClQueue {
+    fn info(&self) -> &'static DeviceInfo {
+        self.info
+    }
+
+    fn alloc(&'static self, len_bytes: usize) -> Result<Allocation> {
+        let out_of_memory = || Error::OutOfMemory {
+            device: self.id(),
+            len_bytes,
+        };
+        let classify = |error| match error {
+            Error::Driver {
+                code:
+                    CL_MEM_OBJECT_ALLOCATION_FAILURE
+                    | CL_OUT_OF_RESOURCES
+                    | CL_OUT_OF_HOST_MEMORY
+                    | CL_INVALID_BUFFER_SIZE,
+                ..
+            } => out_of_memory(),
+            other => other,
+        };
+        let mut status = CL_SUCCESS;
+        // SAFETY: no host memory is lent, and the pointer is to a local.
+        let buffer = unsafe {
+            self.api()?.clCreateBuffer(
+                self.context,
+                CL_MEM_READ_WRITE,
+                len_bytes,
+                null_mut(),
+                &mut status,
+            )
+        };
+        self.check("clCreateBuffer", status).map_err(classify)?;
+        let (owner, handle) = (
+            Buffer {
+                queue: self,
+                handle: buffer,
+            },
+            Handle(buffer.0.cast()),
+        );
+        if len_bytes >= EAGER_BYTES {
+            // SAFETY: the buffer is new, and longer than one byte.
+            unsafe { self.upload(handle, 0, &[0]) }.map_err(classify)?;
+        }
+        Ok(Allocation {
+            handle,
+            owner: Owner::Other(Box::new(owner)),
+        })
+    }
+
+    unsafe fn upload(&self, to: Handle, offset_bytes: usize, bytes: &[u8]) -> Result<()> {
+        let (to, from) = (cl_mem(to.0.cast()), bytes.as_ptr().cast());
+        // SAFETY: the caller vouches for the buffer, and a blocking write is done with `bytes` on return.
+        let status = unsafe {
+            self.api()?.clEnqueueWriteBuffer(
+                self.queue,
+                to,
+                CL_TRUE,
+                offset_bytes,
+                bytes.len(),
+                from,
+                0,
+                null(),
+                null_mut(),
+            )
+        };
+        self.check("clEnqueueWriteBuffer", status)
+    }
+
+    unsafe fn download(&self, from: Handle, offset_bytes: usize, bytes: &mut [u8]) -> Result<()> {
+        let (from, to) = (cl_mem(from.0.cast()), bytes.as_mut_ptr().cast());
+        // SAFETY: the caller vouches for the buffer, and a blocking read is done with `bytes` on return.
+        let status = unsafe {
+            self.api()?.clEnqueueReadBuffer(
+                self.queue,
+                from,
+                CL_TRUE,
+                offset_bytes,
+                bytes.len(),
+                to,
+                0,
+                null(),
+                null_mut(),
+            )
+        };
+        self.check("clEnqueueReadBuffer", status)
+    }
+
+    fn sync(&self) -> Result<()> {
+        // SAFETY: the queue is never released.
+        self.check("clFinish", unsafe { self.api()?.clFinish(self.queue) })
+    }
+
+    fn builtin(&'static self, kernel: &Builtin) -> Result<Arc<dyn Program>> {
+        self.api()?;
+        let mut programs = lock(&self.programs);
+        if let Some((_, built)) = programs.iter().find(|(source, _)| *source == kernel.source) {
+            return Ok(built.clone());
+        }
+        let built = Arc::new(program::Built::builtin(self, kernel.source)?);
+        programs.push((kernel.source, built.clone()));
+        Ok(built)
+    }
+
+    unsafe fn load(&'static self, code: &[u8]) -> Result<Arc<dyn Program>> {
+        // Not cached: only a program built from source can tell the types of its parameters.
+        Ok(Arc::new(program::Built::from_source(
+            self,
+            code,
+            "-w -cl-kernel-arg-info",
+        )?))
+    }
+}

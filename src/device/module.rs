@@ -1,0 +1,339 @@
+//! Users' own GPU kernels.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Arg, Device};
+use crate::backend::gpu::{self, Gpu, Grid, Parameter, Program, Queue, Value};
+use crate::backend::{DeviceId, Operand};
+use crate::data::DType;
+use crate::driver::Api;
+use crate::tensor::{Tensor, View, ViewMut};
+use crate::{Error, Result};
+
+/// Your own kernels, loaded on one GPU.
+///
+/// ```no_run
+/// use dlkern::{DType::F32, Device, Grid, Module, Param, Tensor};
+///
+/// let device = Device::named("opencl")?;
+/// let source = "kernel void scale(global float *x, float by) { x[get_global_id(0)] *= by; }";
+/// let scale = Module::from_opencl(&device, source)?.function("scale", &[Param::Out(F32), Param::F32])?;
+///
+/// let mut x = Tensor::from_slice(&device, &[1.0f32; 256], &[256])?;
+/// // SAFETY: 4 blocks of 64 threads touch the 256 values of `x`.
+/// unsafe { scale.launch(Grid::new(4, 64), &[x.view_mut()?.into(), 3.0f32.into()]) }?;
+/// assert_eq!(x.to_vec::<f32>()?, [3.0; 256]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Module {
+    device: Device,
+    program: Arc<dyn Program>,
+}
+
+/// One kernel of a [`Module`], with the parameters that it was declared to take.
+#[derive(Clone)]
+pub struct Function {
+    device: Device,
+    name: Arc<str>,
+    params: Arc<[Param]>,
+    kernel: Arc<dyn gpu::Function>,
+}
+
+/// One parameter of a [`Function`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Param {
+    /// A pointer to a contiguous tensor that the kernel only reads.
+    In(DType),
+    /// A pointer to a contiguous tensor that the kernel writes, and may read.
+    Out(DType),
+    /// An `int`.
+    I32,
+    /// An `unsigned`.
+    U32,
+    /// A signed 64-bit integer.
+    I64,
+    /// An unsigned 64-bit integer.
+    U64,
+    /// A `float`.
+    F32,
+}
+
+/// One argument of a launch: `.into()` of a `&Tensor`, a [`View`], a [`ViewMut`] or a number.
+pub struct Argument<'a> {
+    param: Param,
+    tensor: Option<Arg<'a>>,
+    /// A number's bytes, little-endian as on every GPU.
+    number: [u8; 8],
+}
+
+impl Device {
+    pub(super) fn gpu_queue(&self) -> Option<&'static dyn Queue> {
+        Some(self.backend_as::<Gpu>()?.queue)
+    }
+}
+
+fn invalid(problem: String) -> Error {
+    Error::Invalid {
+        what: "kernel",
+        problem,
+    }
+}
+
+impl Module {
+    /// Compiles PTX for a CUDA device. An error holds the compiler's log.
+    pub fn from_ptx(device: &Device, ptx: &str) -> Result<Self> {
+        if ptx.contains(['\0', '\x7f']) {
+            return Err(invalid(
+                "this is not PTX text; load a binary with `from_cubin`".into(),
+            ));
+        }
+        // SAFETY: the driver takes it for text, which it checks.
+        unsafe { Self::load(device, Api::Cuda, ptx.as_bytes()) }
+    }
+
+    /// Loads a cubin or a fat binary on a CUDA device.
+    ///
+    /// # Safety
+    /// `image` must be whole, as a compiler wrote it: the driver trusts the lengths in it.
+    pub unsafe fn from_cubin(device: &Device, image: &[u8]) -> Result<Self> {
+        // SAFETY: the contracts are the same.
+        unsafe { Self::load(device, Api::Cuda, image) }
+    }
+
+    /// Compiles OpenCL C for an OpenCL device. An error holds the compiler's log.
+    pub fn from_opencl(device: &Device, source: &str) -> Result<Self> {
+        // SAFETY: it is text, which the driver checks.
+        unsafe { Self::load(device, Api::OpenCl, source.as_bytes()) }
+    }
+
+    unsafe fn load(device: &Device, api: Api, code: &[u8]) -> Result<Self> {
+        let queue = device.gpu_queue().filter(|queue| queue.info().api == api);
+        let queue = queue.ok_or_else(|| {
+            invalid(format!(
+                "this code is for {api}, but the device is {device}"
+            ))
+        })?;
+        // SAFETY: passed on to the caller.
+        let program = unsafe { queue.load(code) }?;
+        Ok(Self {
+            device: device.clone(),
+            program,
+        })
+    }
+
+    /// Finds the kernel called `name`, and compares `params` with what the driver knows of it:
+    /// their number and sizes on CUDA 12.4 or later, and their number and types on OpenCL.
+    pub fn function(&self, name: &str, params: &[Param]) -> Result<Function> {
+        let kernel = self
+            .program
+            .clone()
+            .function(name)
+            .map_err(|error| match error {
+                Error::Driver {
+                    device,
+                    code,
+                    message,
+                } => Error::Driver {
+                    device,
+                    code,
+                    message: format!("kernel `{name}`: {message}"),
+                },
+                other => other,
+            })?;
+        if let Some(actual) = kernel.parameters() {
+            if actual.len() != params.len() {
+                return Err(invalid(format!(
+                    "`{name}` has {} parameters, but {} are declared",
+                    actual.len(),
+                    params.len()
+                )));
+            }
+            for (index, (param, actual)) in params.iter().zip(actual).enumerate() {
+                let found = match actual {
+                    Parameter::Bytes(len) if len != param.len_bytes() => format!("{len} bytes"),
+                    Parameter::Named(name) if !param.may_be(&name) => name,
+                    _ => continue,
+                };
+                return Err(invalid(format!(
+                    "parameter {index} of `{name}` is {found}, but is declared as {param:?}"
+                )));
+            }
+        }
+        Ok(Function {
+            device: self.device.clone(),
+            name: name.into(),
+            params: params.into(),
+            kernel: kernel.into(),
+        })
+    }
+}
+
+impl Param {
+    fn len_bytes(self) -> usize {
+        match self {
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::In(_) | Self::Out(_) | Self::I64 | Self::U64 => 8,
+        }
+    }
+
+    /// Whether this fits an OpenCL C type. A `typedef`, a vector or a byte could stand for anything.
+    fn may_be(self, name: &str) -> bool {
+        let (scalar, element) = match name.trim_end_matches(['*', ' ']) {
+            "int" => (Some(Self::I32), Some(DType::I32)),
+            "uint" => (Some(Self::U32), None),
+            "long" => (Some(Self::I64), Some(DType::I64)),
+            "ulong" => (Some(Self::U64), None),
+            "float" => (Some(Self::F32), Some(DType::F32)),
+            "half" => (None, Some(DType::F16)),
+            _ => (None, None),
+        };
+        match self {
+            Self::In(dtype) | Self::Out(dtype) => {
+                name.ends_with('*') && element.is_none_or(|element| element == dtype)
+            }
+            _ => !name.ends_with('*') && scalar.is_none_or(|scalar| scalar == self),
+        }
+    }
+}
+
+impl Function {
+    /// Queues the kernel, in order with the device's ops, or records it during a capture. A grid
+    /// with no blocks does nothing.
+    ///
+    /// The arguments' number, kinds, dtypes, device and contiguity are checked. On OpenCL a tensor
+    /// must also start where its memory starts.
+    ///
+    /// # Safety
+    /// With this grid and these arguments, the kernel must stay within its tensors and write only
+    /// those declared as [`Param::Out`]. The declared parameters must be the kernel's own.
+    pub unsafe fn launch(&self, grid: Grid, args: &[Argument<'_>]) -> Result<()> {
+        self.check(&grid, args)?;
+        let tensors: Vec<_> = args.iter().map(|arg| arg.tensor.as_ref()).collect();
+        let numbers: Vec<_> = args.iter().map(|arg| arg.number).collect();
+        let (kernel, params) = (self.kernel.clone(), self.params.clone());
+        self.device.submit("kernel", &tensors, move |_, operands| {
+            if grid.blocks.contains(&0) {
+                return Ok(());
+            }
+            let word = |(index, number)| {
+                operands.get(index).map_or(number, |tensor| {
+                    (tensor.address().addr() as u64).to_le_bytes()
+                })
+            };
+            let words: Vec<_> = numbers
+                .iter()
+                .copied()
+                .enumerate()
+                .map(word)
+                .map(u64::from_ne_bytes)
+                .collect();
+            let values = words
+                .iter()
+                .zip(&*params)
+                .map(|(word, param)| Value::of(&bytemuck::bytes_of(word)[..param.len_bytes()]));
+            // SAFETY: the arguments are as declared and alive, and the caller vouches for the kernel.
+            unsafe { kernel.launch(&grid, &values.collect::<Vec<_>>()) }
+        })
+    }
+
+    fn check(&self, grid: &Grid, args: &[Argument<'_>]) -> Result<()> {
+        let (name, is_opencl) = (&self.name, matches!(self.device.id(), DeviceId::OpenCl(_)));
+        if args.len() != self.params.len() {
+            return Err(invalid(format!(
+                "`{name}` takes {} arguments, but got {}",
+                self.params.len(),
+                args.len()
+            )));
+        }
+        if grid.threads.contains(&0) || (is_opencl && grid.shared_bytes != 0) {
+            return Err(invalid(format!(
+                "`{name}` cannot run on {} with {grid:?}",
+                self.device
+            )));
+        }
+        for (index, (arg, &param)) in args.iter().zip(&*self.params).enumerate() {
+            let problem = match arg.tensor.map(|tensor| tensor.operand) {
+                _ if arg.param != param => format!("is {:?}, but must be {param:?}", arg.param),
+                Some(Operand { layout, .. }) if !layout.is_contiguous() => {
+                    format!(
+                        "has shape {:?} and strides {:?}; make it `contiguous`",
+                        layout.shape(),
+                        layout.strides()
+                    )
+                }
+                Some(Operand { layout, .. }) if is_opencl && layout.offset() != 0 => {
+                    format!(
+                        "starts {} elements into its buffer, which OpenCL cannot pass; give a `copy`",
+                        layout.offset()
+                    )
+                }
+                _ => continue,
+            };
+            return Err(invalid(format!("argument {index} of `{name}` {problem}")));
+        }
+        Ok(())
+    }
+}
+
+impl<'a> From<View<'a>> for Argument<'a> {
+    fn from(view: View<'a>) -> Self {
+        Self {
+            param: Param::In(view.dtype()),
+            tensor: Some(view.0),
+            number: [0; 8],
+        }
+    }
+}
+
+impl<'a> From<&'a Tensor> for Argument<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view().into()
+    }
+}
+
+impl<'a> From<ViewMut<'a>> for Argument<'a> {
+    fn from(view: ViewMut<'a>) -> Self {
+        Self {
+            param: Param::Out(view.dtype()),
+            ..view.0.into()
+        }
+    }
+}
+
+macro_rules! numbers {
+    ($($type:ty => $param:ident),*) => {$(
+        impl From<$type> for Argument<'_> {
+            fn from(value: $type) -> Self {
+                let mut number = [0; 8];
+                number[..size_of::<$type>()].copy_from_slice(&value.to_le_bytes());
+                Self { param: Param::$param, tensor: None, number }
+            }
+        }
+    )*};
+}
+numbers!(i32 => I32, u32 => U32, i64 => I64, u64 => U64, f32 => F32);
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Module({})", self.device)
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Function({}{:?} on {})",
+            self.name, self.params, self.device
+        )
+    }
+}
+
+impl fmt::Debug for Argument<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Argument({:?})", self.param)
+    }
+}

@@ -1,0 +1,197 @@
+//! `cargo xtask kernels`: the files that are made from the kernels' sources, and the CUDA library.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{CUDA_VERSION, Toolkit, header};
+use crate::shell::{self, root};
+
+/// Machine code also runs on later cards of its major version: sm_80's on 8.6 and 8.9, for one.
+pub const ARCHITECTURES: [&str; 6] = ["75", "80", "90a", "100", "120", "121"];
+
+/// crates.io takes 10 MiB for the whole compressed package.
+const MAX_IMAGE_BYTES: usize = 6 << 20;
+
+const HEADER: &str = "kernels/abi.h";
+const IMAGE: &str = "kernels/images/builtin.fatbin";
+const ABOUT: &str = "kernels/images/about.txt";
+const REPORT: &str = "kernels/images/resources.txt";
+const CHECKSUMS: &str = "kernels/images/checksums.txt";
+
+fn scratch(name: &str) -> Result<PathBuf> {
+    let folder = shell::target_dir().join("kernels");
+    fs::create_dir_all(&folder)?;
+    Ok(folder.join(name))
+}
+
+fn nvcc(toolkit: &Toolkit, architectures: &[String]) -> Command {
+    let mut nvcc = toolkit.tool("nvcc");
+    nvcc.args([
+        "-std=c++17",
+        "--threads=0",
+        "-Werror=all-warnings",
+        "-Xfatbin=-compress-all",
+    ]);
+    // Unused parameters and helpers are the price of one signature and one set of headers.
+    nvcc.arg("--diag-suppress=177");
+    for (index, name) in architectures.iter().enumerate() {
+        // The oldest card's PTX serves every card that has no machine code here.
+        let ptx = if index == 0 {
+            format!(",compute_{name}")
+        } else {
+            String::new()
+        };
+        nvcc.arg(format!(
+            "-gencode=arch=compute_{name},code=[sm_{name}{ptx}]"
+        ));
+    }
+    nvcc
+}
+
+fn compile(mut nvcc: Command, arguments: &[&str]) -> Result<(PathBuf, Vec<u8>)> {
+    let output = scratch("output")?;
+    shell::run(nvcc.args(arguments).arg("-o").arg(&output))?;
+    let bytes = fs::read(&output)?;
+    Ok((output, bytes))
+}
+
+/// What each kernel uses on each architecture. Fails unless the image has exactly the declared kernels.
+fn resources(
+    toolkit: &Toolkit,
+    image: &Path,
+    architectures: &[String],
+    kernels: &[&str],
+) -> Result<String> {
+    let dump = shell::output(toolkit.tool("cuobjdump").arg("-res-usage").arg(image))?;
+    let (mut rows, mut architecture, mut kernel) = (Vec::new(), "", "");
+    for line in dump.lines().map(str::trim) {
+        if let Some(name) = line.strip_prefix("arch = ") {
+            architecture = name;
+        } else if let Some(name) = line.strip_prefix("Function dlk_") {
+            kernel = name.trim_end_matches(':');
+        } else if line.starts_with("REG:") {
+            ensure!(
+                kernels.contains(&kernel),
+                "the image has `{kernel}`, which is not declared"
+            );
+            let used: Vec<_> = line.split(' ').take(3).collect();
+            rows.push(format!("{kernel:16} {architecture:7} {}\n", used.join(" ")));
+        }
+    }
+    let expected = kernels.len() * architectures.len();
+    ensure!(
+        rows.len() == expected,
+        "the image has {} kernels, and {expected} are declared",
+        rows.len()
+    );
+    rows.sort();
+    Ok(rows.concat())
+}
+
+/// Builds each generated file but the header, as its path and contents.
+fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let toolkit = Toolkit::find()?;
+    let (path, image) = compile(
+        nvcc(&toolkit, architectures),
+        &["-fatbin", "kernels/all.cu"],
+    )?;
+    ensure!(
+        image.len() <= MAX_IMAGE_BYTES,
+        "the image has {} bytes, too many to publish",
+        image.len()
+    );
+    let report = resources(&toolkit, &path, architectures, kernels)?;
+
+    let axpy = |kind, architecture| {
+        compile(
+            toolkit.tool("nvcc"),
+            &[kind, architecture, "tests/driver/host/axpy.cu"],
+        )
+    };
+    let (ptx, cubin) = (
+        axpy("-ptx", "-arch=sm_75")?.1,
+        axpy("-cubin", "-arch=sm_90")?.1,
+    );
+    let version = str::from_utf8(&ptx)?
+        .lines()
+        .find_map(|line| line.strip_prefix(".version "));
+    let about = format!(
+        "machine code for sm_{} and PTX {} from CUDA {CUDA_VERSION}\n",
+        architectures.join(", sm_"),
+        version.context("nvcc's PTX has no version")?
+    );
+
+    let mut sources = vec![PathBuf::from("src/backend/gpu/declarations.rs")];
+    for file in fs::read_dir(root().join("kernels"))? {
+        let file = file?.path();
+        if file.is_file() && !file.ends_with("library.cu") {
+            sources.push(file.strip_prefix(root())?.into());
+        }
+    }
+    sources.sort();
+    let mut checksums = format!("{:08x} {IMAGE}\n", crc32fast::hash(&image));
+    for source in sources {
+        checksums += &format!(
+            "{:08x} {}\n",
+            crc32fast::hash(&fs::read(root().join(&source))?),
+            source.display()
+        );
+    }
+    Ok(vec![
+        (IMAGE, image),
+        (ABOUT, about.into()),
+        (REPORT, report.into()),
+        (CHECKSUMS, checksums.into()),
+        ("tests/gpu/images/axpy.ptx", ptx),
+        ("tests/gpu/images/axpy.cubin", cubin),
+    ])
+}
+
+/// Writes the header and the images.
+pub fn write_images(architectures: &[String]) -> Result<()> {
+    let (header, kernels) = header::generate();
+    fs::write(root().join(HEADER), header)?;
+    for (path, contents) in build(architectures, &kernels)? {
+        fs::write(root().join(path), contents)?;
+    }
+    eprintln!("{REPORT} lists the registers, stack and shared memory of each kernel");
+    Ok(())
+}
+
+/// Fails unless the committed files are those that the sources give.
+pub fn check_images(architectures: &[String]) -> Result<()> {
+    let same = |path: &str, contents: &[u8]| {
+        let committed = fs::read(root().join(path)).unwrap_or_default();
+        ensure!(
+            committed == contents,
+            "{path} is stale; run `cargo xtask kernels`"
+        );
+        Ok(())
+    };
+    let (header, kernels) = header::generate();
+    same(HEADER, header.as_bytes())?;
+    build(architectures, &kernels)?
+        .iter()
+        .try_for_each(|(path, contents)| same(path, contents))
+}
+
+/// Builds the CUDA kernel library and prints its path.
+pub fn library(out: Option<&Path>, architectures: &[String]) -> Result<()> {
+    let toolkit = Toolkit::find()?;
+    let mut nvcc = nvcc(&toolkit, architectures);
+    nvcc.args([
+        "-shared",
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        "-Iinclude",
+        "kernels/library.cu",
+        "-L",
+    ]);
+    let usual = scratch("libkernels-cuda.so")?;
+    let out = std::path::absolute(out.unwrap_or(&usual))?;
+    shell::run(nvcc.arg(toolkit.target().join("lib")).arg("-o").arg(&out))?;
+    println!("{}", out.display());
+    Ok(())
+}

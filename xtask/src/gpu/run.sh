@@ -1,0 +1,65 @@
+#!/bin/bash
+# Runs dlkern's tests and benchmarks on this machine's GPU, within ten minutes.
+# Logs go to $OUT, or else to results/ beside this script. Without a GPU it fails.
+set -u
+here=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${OUT:=$here/results}" && OUT=$(cd "$OUT" && pwd) && cd "$here" || exit 1
+deadline=580
+failed=()
+
+# step NAME SECONDS COMMAND...: a step that runs out of time has failed.
+step() {
+    local name=$1 limit=$(($2 < deadline - SECONDS ? $2 : deadline - SECONDS)) start=$SECONDS
+    shift 2
+    if ((limit > 0)) && timeout --kill-after=2 "$limit" "$@" >"$OUT/$name.log" 2>&1 &&
+        ! grep -q '^running 0 tests' "$OUT/$name.log"; then
+        echo "passed  $name ($((SECONDS - start)) s)"
+    else
+        echo "FAILED  $name ($((SECONDS - start)) s), see $OUT/$name.log"
+        tail -n 15 "$OUT/$name.log"
+        failed+=("$name")
+    fi
+}
+
+# A GPU whose self-test fails is what the steps below are for, so only its presence counts here.
+report=$(timeout 60 ./dlkern doctor --json | tee "$OUT/doctor.json" | tr -d ' \n')
+device=
+for api in opencl cuda; do
+    [[ $report == *"\"name\":\"$api\",\"available\":true"* ]] && device=$api
+done
+if [[ -z $device ]]; then
+    timeout 60 ./dlkern doctor
+    echo "FAILED: no GPU" >&2
+    exit 1
+fi
+
+export DLKERN_DEVICE=$device DLKERN_TEST_DEVICE=$device
+export CARGO_MANIFEST_DIR=$here CARGO_BIN_EXE_generate=$here/generate
+step doctor 30 ./dlkern doctor --require "$device"
+step device 60 ./gpu "devices::$device::"
+step ops 180 ./ops --skip host:: --skip errors::wrong_
+step models 60 ./models families:: decoding::
+
+if [[ $device == cuda ]]; then
+    step library 30 env DLKERN_TEST_LIBRARY="$here/libkernels-cuda.so" ./gpu --ignored the_cuda_library_runs_on_hardware
+    # The sanitizer refuses some devices, such as virtual ones, which says nothing about the kernels.
+    subset=(./gpu --exact devices::cuda::every_kernel_agrees_with_the_cpu)
+    sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer)
+    if [[ -z $sanitizer ]]; then
+        echo "skipped compute-sanitizer: it is not installed"
+    elif timeout 30 "$sanitizer" "${subset[@]}" 2>&1 | grep -qi 'device not supported'; then
+        echo "skipped compute-sanitizer: it does not accept this device"
+    else
+        for tool in memcheck racecheck synccheck; do
+            step "$tool" 40 "$sanitizer" --tool "$tool" --error-exitcode 1 "${subset[@]}"
+        done
+    fi
+fi
+
+step bench 150 ./dlkern bench --json --device "$device"
+
+if ((${#failed[@]})); then
+    echo "FAILED on $device: ${failed[*]}" >&2
+    exit 1
+fi
+echo "all passed on $device in $SECONDS s"

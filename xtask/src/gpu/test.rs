@@ -1,0 +1,134 @@
+//! `cargo xtask gpu-test`: the GPU back ends, on a machine without a GPU.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use super::{CUDA_VERSION, PACKAGES, make};
+use crate::shell::{self, cargo, root, run};
+
+#[derive(clap::Args)]
+pub struct TestArgs {
+    /// Run only these parts. Each installs what it needs.
+    parts: Vec<Part>,
+    /// Also run the op suite's large cases, which take minutes on an emulator.
+    #[arg(long)]
+    large: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// Only install what `cargo test --test gpu` skips without.
+    Tools,
+    /// The op suite and `generate` on PoCL.
+    Opencl,
+    /// The op suite and `generate` on the test driver.
+    Cuda,
+    /// Each kernel under Oclgrind, which finds races and accesses out of bounds.
+    Oclgrind,
+}
+
+const OPENCL: [&str; 3] = ["pocl-opencl-icd", "ocl-icd-libopencl1", "opencl-c-headers"];
+
+pub fn test(arguments: &TestArgs) -> Result<()> {
+    let parts = if arguments.parts.is_empty() {
+        Part::value_variants()
+    } else {
+        &arguments.parts
+    };
+    parts.iter().try_for_each(|part| match part {
+        Part::Tools => tools(),
+        Part::Opencl => {
+            shell::apt(&OPENCL)?;
+            suites("opencl", arguments.large, |_| ())
+        }
+        Part::Cuda => {
+            shell::apt(&["g++"])?;
+            let folder = shell::target_dir().join("tmp/test-driver");
+            let mut rustc = Command::new("rustc");
+            rustc.arg("--edition=2024");
+            make::driver(root(), &folder, rustc)?;
+            make::kernels(root(), &folder)?;
+            suites("cuda", arguments.large, |command| {
+                _ = command.env("DLKERN_LIBRARY_PATH", &folder)
+            })
+        }
+        Part::Oclgrind => oclgrind(),
+    })
+}
+
+fn tools() -> Result<()> {
+    shell::apt(&[&OPENCL[..], &["g++"]].concat())?;
+    shell::conda("cuda", &PACKAGES)?;
+    // Only its headers are wanted, and the library that it depends on is half a gigabyte.
+    shell::conda(
+        "cublas",
+        &["--no-deps", &format!("libcublas-dev={CUDA_VERSION}")],
+    )
+    .map(drop)
+}
+
+fn suites(device: &str, large: bool, prepare: impl Fn(&mut Command)) -> Result<()> {
+    let test = |target: &[&str], filters: &[&str]| {
+        let mut command = cargo();
+        command.arg("test").args(target).arg("--").args(filters);
+        command
+            .env("DLKERN_TEST_DEVICE", device)
+            .env("DLKERN_DEVICE", device);
+        prepare(&mut command);
+        run(&mut command)
+    };
+    let skips = ["--skip=host::", "--skip=errors::wrong_", "--skip=large"];
+    test(
+        &["--features=cli", "--test=ops"],
+        &skips[..if large { 2 } else { 3 }],
+    )?;
+    test(
+        &["--package=generate", "--test=models"],
+        &["families::", "decoding::"],
+    )
+}
+
+fn oclgrind() -> Result<()> {
+    shell::apt(&["oclgrind", "ocl-icd-libopencl1"])?;
+    let folder = shell::target_dir().join("tmp/oclgrind");
+    fs::create_dir_all(&folder)?;
+    // The `oclgrind` command works by preloading, which a program that opens its driver bypasses.
+    fs::write(
+        folder.join("oclgrind.icd"),
+        "/usr/lib/oclgrind/liboclgrind-rt-icd.so",
+    )?;
+    let findings = |test: &str| -> Result<String> {
+        let log = folder.join("log");
+        fs::write(&log, "Oclgrind did not run")?;
+        let mut command = cargo();
+        command.args([
+            "test",
+            "--features=cli",
+            "--test=gpu",
+            "--",
+            "--include-ignored",
+            "--exact",
+            test,
+        ]);
+        command
+            .env("OCL_ICD_VENDORS", &folder)
+            .env("OCLGRIND_LOG", &log)
+            .env("DLKERN_CACHE_DIR", "");
+        run(command
+            .env("OCLGRIND_DATA_RACES", "1")
+            .env("DLKERN_TEST_DEVICE", "opencl"))?;
+        Ok(fs::read_to_string(log)?)
+    };
+    // Oclgrind exits with 0 whatever it finds, so first see that its findings reach us.
+    let planted = findings("opencl::faults_for_oclgrind_to_find")?;
+    ensure!(
+        planted.contains("data race") && planted.contains("Invalid write"),
+        "Oclgrind missed planted faults: {planted}"
+    );
+    let found = findings("devices::opencl::every_kernel_agrees_with_the_cpu")?;
+    ensure!(found.trim().is_empty(), "Oclgrind found:\n{found}");
+    Ok(())
+}
