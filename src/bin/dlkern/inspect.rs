@@ -87,7 +87,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return Ok(write!(out, "{}", Search::new())?);
     };
     if arguments.child {
-        return Ok(probe::answer(|| {
+        return Ok(probe::answer(1, || {
             load(name, arguments).map_err(|error| error.to_string())
         })?);
     }
@@ -188,7 +188,7 @@ fn load_in_child(name: &OsStr, path: &str, arguments: &Arguments) -> Result<Func
             .then(|| "--allow-reexports".into()),
     );
     words.extend(["--".into(), name.into()]);
-    let answer: std::result::Result<Functions, String> = probe::in_child(words)
+    let answer: std::result::Result<Functions, String> = probe::in_child(1, words)
         .map_err(|failure| format!("the process that loaded {path} {failure}"))?;
     Ok(answer?)
 }

@@ -49,10 +49,13 @@ fn deadline() -> io::Result<Duration> {
 }
 
 /// Runs this program with `arguments`, which must lead it to [`answer`], and returns that answer.
+///
+/// `patience` multiplies the deadline, and must be the same on both sides.
 pub fn in_child<T: DeserializeOwned>(
+    patience: u32,
     arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
 ) -> Result<T, Failure> {
-    let deadline = deadline()?;
+    let deadline = deadline()? * patience;
     let mut child = Command::new(std::env::current_exe()?)
         .args(arguments)
         .stdin(Stdio::null())
@@ -82,9 +85,9 @@ pub fn in_child<T: DeserializeOwned>(
 }
 
 /// The child's side: does the work and sends its result to the parent.
-pub fn answer<T: Serialize>(work: impl FnOnce() -> T) -> io::Result<()> {
+pub fn answer<T: Serialize>(patience: u32, work: impl FnOnce() -> T) -> io::Result<()> {
     // If the parent is killed, nobody else would end a child that hangs.
-    let limit = deadline()? + 5 * GRACE;
+    let limit = deadline()? * patience + 5 * GRACE;
     thread::Builder::new().spawn(move || {
         thread::sleep(limit);
         std::process::abort()

@@ -44,7 +44,7 @@ pub const SPECIALS: [f64; 31] = [
 
 /// Each test has a thread of its own, so it sees the same numbers on every run.
 pub(super) fn with_rng<T>(draw: impl FnOnce(&mut Rng) -> T) -> T {
-    thread_local!(static RNG: RefCell<Rng> = RefCell::new(Rng::with_seed(1)));
+    thread_local!(static RNG: RefCell<Rng> = const { RefCell::new(Rng::with_seed(1)) });
     RNG.with_borrow_mut(draw)
 }
 

@@ -19,7 +19,7 @@ pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// Says something that the test harness would otherwise hide.
 pub fn note(line: &str) {
-    writeln!(std::io::stderr(), "{line}").unwrap();
+    let _ = writeln!(std::io::stderr(), "{line}");
 }
 
 /// A CPU device for each instruction set that this machine has, with `options` otherwise.
@@ -35,7 +35,7 @@ pub fn devices() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         let devices: Vec<Device> = match std::env::var("DLKERN_TEST_DEVICE") {
             Ok(name) if !["", "cpu"].contains(&&*name) => {
-                let device = Device::auto().unwrap();
+                let device: Device = name.parse().unwrap();
                 assert!(device.to_string().starts_with(&name), "{name} is {device}");
                 vec![device]
             }

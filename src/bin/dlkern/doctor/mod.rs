@@ -1,0 +1,185 @@
+//! `dlkern doctor`: which GPUs there are or why none, and a test of the best device.
+
+mod reference;
+mod self_test;
+
+use std::io::{self, Write};
+
+use dlkern::driver::Api;
+use serde::Serialize;
+
+use crate::devices::{self, Backend};
+use crate::report::{self, BAD, FAINT, GOOD, HEADING, WARNING, paint};
+use crate::{Result, probe};
+use self_test::SelfTest;
+
+/// How many times longer than a probe the self-test may take: OpenCL first compiles its kernels.
+const COMPILING: u32 = 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Fail unless there is a GPU, or one that this back end reaches
+    #[arg(long, value_name = "WHAT", value_parser = ["gpu", "cuda", "opencl"])]
+    require: Option<String>,
+    /// List every place where a driver was looked for
+    #[arg(long, short)]
+    verbose: bool,
+    /// Be the child process that tests this device
+    #[arg(long, hide = true, exclusive = true)]
+    child: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    backends: Vec<Backend>,
+    selected: String,
+    self_test: SelfTest,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    if let Some(device) = &arguments.child {
+        return Ok(probe::answer(COMPILING, || self_test::run(device))?);
+    }
+    let backends = Api::ALL
+        .into_iter()
+        .map(Backend::probe)
+        .collect::<Result<Vec<_>>>()?;
+    let known = |api: Api| {
+        Ok(backends
+            .iter()
+            .find(|backend| backend.name == api.name())
+            .cloned()
+            .unwrap_or_default())
+    };
+    let self_test = match devices::resolve("auto", known) {
+        Ok(name) if name == "cpu" => self_test::run(&name),
+        // A driver that starts may still fail at its first real work.
+        Ok(name) => {
+            probe::in_child(COMPILING, ["doctor", "--child", &name]).unwrap_or_else(|failure| {
+                SelfTest::failed(&name, format!("the process that ran it {failure}"))
+            })
+        }
+        Err(error) => SelfTest::failed("none", error.to_string()),
+    };
+    let selected = self_test.device.clone();
+    let report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        backends,
+        selected,
+        self_test,
+    };
+    if arguments.json {
+        report::json(&report)?;
+    } else {
+        report.print(&mut anstream::stdout(), arguments.verbose)?;
+    }
+
+    if let Some(required) = &arguments.require {
+        let candidates = report
+            .backends
+            .iter()
+            .filter(|backend| ["gpu", &backend.name].contains(&&**required));
+        if !candidates.clone().any(|backend| backend.available) {
+            let causes: Vec<_> = candidates
+                .map(|backend| format!("{}: {}", backend.name, backend.message))
+                .collect();
+            return Err(format!(
+                "{required} is required, but there is no GPU ({})",
+                causes.join("; ")
+            )
+            .into());
+        }
+    }
+    report.self_test.problem.map_or(Ok(()), |problem| {
+        Err(format!("the self-test failed: {problem}").into())
+    })
+}
+
+impl Report {
+    fn print(&self, out: &mut impl Write, verbose: bool) -> io::Result<()> {
+        writeln!(
+            out,
+            "{}",
+            paint(HEADING, format!("dlkern {}: GPU back ends", self.version))
+        )?;
+        for backend in &self.backends {
+            let status = backend
+                .reason
+                .as_deref()
+                .map_or((GOOD, "available"), |reason| (WARNING, reason));
+            writeln!(
+                out,
+                "  {:7} {}: {}",
+                backend.name,
+                paint(status.0, status.1),
+                backend.message
+            )?;
+            for device in &backend.devices {
+                let gibibytes = device.memory_bytes as f64 / f64::from(1 << 30);
+                writeln!(
+                    out,
+                    "          {}  {}, {gibibytes:.1} GiB",
+                    device.device, device.name
+                )?;
+            }
+            let (shown, absent): (Vec<_>, Vec<_>) = backend
+                .tried
+                .iter()
+                .partition(|attempt| verbose || std::path::Path::new(&attempt.path).exists());
+            let mut lines: Vec<_> = shown
+                .iter()
+                .map(|attempt| format!("{}: {}", attempt.path, attempt.outcome))
+                .collect();
+            if !absent.is_empty() && !backend.available {
+                lines.push(format!(
+                    "no file in {} places; --verbose lists them",
+                    absent.len()
+                ));
+            }
+            lines
+                .iter()
+                .try_for_each(|line| writeln!(out, "          {}", paint(FAINT, line)))?;
+        }
+
+        let test = &self.self_test;
+        writeln!(
+            out,
+            "\n{}\n  {:7} {}",
+            paint(HEADING, "Selected device"),
+            self.selected,
+            test.description
+        )?;
+        writeln!(
+            out,
+            "\n{}",
+            paint(HEADING, format!("Self-test: {}", self_test::summary()))
+        )?;
+        for step in &test.ops {
+            let time = report::duration(step.median_ns as f64);
+            writeln!(
+                out,
+                "  {:18} {:8} {:9} {time:>8}  {}",
+                step.op,
+                step.part,
+                step.route,
+                paint(FAINT, &step.rate)
+            )?;
+        }
+        let verdict = if test.passed {
+            paint(GOOD, "passed")
+        } else {
+            paint(BAD, "failed")
+        };
+        match test.error {
+            Some(error) => writeln!(
+                out,
+                "  {verdict}: the largest error is {error:.1e} of the float64 result's size"
+            ),
+            None => writeln!(out, "  {verdict}"),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! `dlkern run`: one op on the tensors of a file.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use dlkern::formats::{SafeTensors, save_safetensors};
+use dlkern::{DType, Device, Op, Quant, Route, Tensor};
+use serde::Serialize;
+
+use crate::call::{self, Attributes, Inputs};
+use crate::{Result, devices, report};
+
+#[derive(clap::Args)]
+#[command(after_help = call::OPS_HELP)]
+pub struct Arguments {
+    /// The op's name
+    #[arg(value_parser = call::op_named)]
+    op: Op,
+    /// A safetensors file that holds the inputs under their names
+    #[arg(long = "in", value_name = "F")]
+    input: PathBuf,
+    /// The safetensors file to write, with the result as `out`
+    #[arg(long, value_name = "F")]
+    out: PathBuf,
+    /// An attribute of the op; give it once for each
+    #[arg(long = "attr", value_name = "K=V")]
+    attributes: Vec<String>,
+    #[command(flatten)]
+    choice: devices::Choice,
+    /// A kernel library, whose launchers are tried first
+    #[arg(long, value_name = "LIB")]
+    kernels: Option<OsString>,
+    /// Fail if the library lacks this op's launcher
+    #[arg(long)]
+    strict: bool,
+    /// Fail unless the op takes this route: library, vendor, builtin or composed
+    #[arg(long, value_name = "R")]
+    route: Option<Route>,
+    /// How many calls to time, after one to warm up
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    repeat: u32,
+}
+
+#[derive(Serialize)]
+struct Report {
+    op: &'static str,
+    device: String,
+    route: &'static str,
+    missing: Vec<&'static str>,
+    median_ns: u64,
+}
+
+struct File<'a> {
+    tensors: SafeTensors,
+    device: &'a Device,
+    /// The inputs that are blocks of this format, stored as bytes.
+    packed: Option<(Quant, &'static [&'static str])>,
+}
+
+impl Inputs for File<'_> {
+    fn has(&self, name: &str) -> bool {
+        self.tensors.contains(name)
+    }
+
+    fn get(&self, name: &str) -> Result<Tensor> {
+        let Some((format, _)) = self.packed.filter(|(_, names)| names.contains(&name)) else {
+            return Ok(self.tensors.load(name, self.device)?);
+        };
+        let bytes = self.tensors.load(name, &Device::cpu()?)?;
+        let (mut shape, block_bytes) = (bytes.shape().to_vec(), format.block_bytes());
+        match shape.last_mut() {
+            Some(row) if bytes.dtype() == DType::U8 && row.is_multiple_of(block_bytes) => {
+                *row = (*row / block_bytes).saturating_mul(format.block_len());
+                Ok(Tensor::from_bytes(
+                    self.device,
+                    format.into(),
+                    &shape,
+                    bytes.as_bytes()?,
+                )?)
+            }
+            _ => {
+                let found = format!("`{name}` is {} {shape:?}", bytes.dtype());
+                Err(format!("{found}, but {format} must be u8 with rows of whole blocks of {block_bytes} bytes").into())
+            }
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let op = arguments.op;
+    let mut attributes = Attributes::new(op, arguments.attributes.iter().map(String::as_str))?;
+    let packed: Option<(_, &[_])> = match op {
+        Op::Dequantize => Some((attributes.required("format")?, &["a"])),
+        Op::Gather => attributes.optional("format")?.zip(Some(&["a"][..])),
+        Op::Linear => attributes.optional("format")?.zip(Some(&["weight"][..])),
+        Op::Attention => attributes.optional("format")?.zip(Some(&["k", "v"][..])),
+        _ => None,
+    };
+
+    let mut device = arguments.choice.open()?;
+    if let Some(library) = &arguments.kernels {
+        // SAFETY: whoever names a library on the command line asks for its code to run.
+        device = unsafe { device.attach(library) }?;
+    }
+    let device = device.strict(arguments.strict).require(arguments.route);
+    // SAFETY: this program does not change the file; writing `--out` replaces the name only.
+    let tensors = unsafe { SafeTensors::open(&arguments.input) }?;
+    let call = call::prepare(
+        op,
+        &File {
+            tensors,
+            device: &device,
+            packed,
+        },
+        attributes,
+    )?;
+    let ((out, sum), median_ns) = call::timed(&device, arguments.repeat, call)?;
+
+    let outputs: Vec<_> = [("out", &out)]
+        .into_iter()
+        .chain(sum.as_ref().map(|sum| ("sum", sum)))
+        .collect();
+    save_safetensors(&arguments.out, &outputs)?;
+    let dispatch = out.dispatch().ok_or("the op reported no route")?;
+    Ok(report::json(&Report {
+        op: op.name(),
+        device: device.to_string(),
+        route: dispatch.route.name(),
+        missing: dispatch.missing().into_iter().collect(),
+        median_ns: median_ns as u64,
+    })?)
+}

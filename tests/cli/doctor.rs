@@ -1,0 +1,130 @@
+use serde_json::Value;
+
+use crate::{Outcome, dlkern};
+
+fn backend<'a>(report: &'a Value, name: &str) -> &'a Value {
+    report["backends"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|backend| backend["name"] == name)
+        .unwrap()
+}
+
+fn routes(report: &Value, op: &str) -> Vec<String> {
+    let steps = report["self_test"]["ops"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|step| step["op"] == op);
+    steps
+        .map(|step| step["route"].as_str().unwrap().into())
+        .collect()
+}
+
+#[test]
+fn the_report_explains_each_back_end_and_tests_the_device() {
+    let report = Outcome::of(&mut dlkern(&["doctor", "--json"])).json();
+    for name in ["cuda", "opencl"] {
+        let backend = backend(&report, name);
+        assert_eq!(backend["available"], backend["reason"].is_null());
+        assert!(backend["message"].as_str().unwrap().len() > 10 && backend["tried"].is_array());
+    }
+    assert_eq!(
+        (&report["selected"], &report["self_test"]["passed"]),
+        (&"cpu".into(), &true.into())
+    );
+    assert!(
+        report["self_test"]["error"]
+            .as_f64()
+            .is_some_and(|error| error > 0.0 && error < 1e-5)
+    );
+    assert_eq!(routes(&report, "repeat_interleave"), ["builtin"]);
+}
+
+#[test]
+fn disabled_ops_show_as_composed_and_still_pass() {
+    let report = Outcome::of(
+        dlkern(&["doctor", "--json"]).env("DLKERN_DISABLE", "attention,repeat_interleave"),
+    )
+    .json();
+    assert_eq!(
+        [
+            routes(&report, "attention"),
+            routes(&report, "repeat_interleave")
+        ],
+        [["composed"]; 2]
+    );
+    assert_eq!(routes(&report, "rope"), ["builtin"; 2]);
+}
+
+#[test]
+fn text_has_colour_only_when_asked_for_or_on_a_terminal() {
+    let plain = Outcome::of(&mut dlkern(&["doctor"])).stdout;
+    assert!(
+        plain.contains("attention") && plain.contains("passed") && !plain.contains('\x1b'),
+        "{plain}"
+    );
+    assert!(
+        Outcome::of(dlkern(&["doctor"]).env("CLICOLOR_FORCE", "1"))
+            .stdout
+            .contains("\x1b[32mpassed")
+    );
+}
+
+#[test]
+fn a_setting_that_makes_no_sense_is_named() {
+    for (variable, value) in [
+        ("DLKERN_ISA", "sse"),
+        ("DLKERN_THREADS", "0"),
+        ("DLKERN_DEVICE", "tpu"),
+        ("DLKERN_DISABLE", "add"),
+    ] {
+        Outcome::of(dlkern(&["doctor"]).env(variable, value)).expect_error(1, variable);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_driver_that_aborts_or_hangs_costs_only_its_back_end() {
+    let faults = [
+        ("std::process::abort()", "crashed"),
+        ("loop { std::thread::park() }", "hung"),
+    ];
+    for (fault, words) in faults {
+        let fixtures = crate::common::Fixtures::new();
+        let source = format!(
+            r#"extern "C" fn start() {{ {fault} }}
+            #[used] #[unsafe(link_section = ".init_array")] static START: extern "C" fn() = start;"#
+        );
+        for name in ["libcuda.so.1", "libOpenCL.so.1"] {
+            std::fs::rename(fixtures.rust("driver", &source), fixtures.dir().join(name)).unwrap();
+        }
+        let broken = |arguments: &[&str]| {
+            let mut command = dlkern(arguments);
+            command
+                .env_remove("DLKERN_DEVICE")
+                .env("DLKERN_LIBRARY_PATH", fixtures.dir());
+            Outcome::of(command.envs((words == "hung").then_some(("DLKERN_PROBE_TIMEOUT", "0.3"))))
+        };
+        let report = broken(&["doctor", "--json"]).json();
+        assert_eq!(backend(&report, "cuda")["reason"], "driver_crashed");
+        assert!(
+            backend(&report, "cuda")["message"]
+                .as_str()
+                .unwrap()
+                .contains(words)
+        );
+        assert_eq!(
+            (&report["selected"], &report["self_test"]["passed"]),
+            (&"cpu".into(), &true.into())
+        );
+
+        broken(&["doctor", "--require", "gpu"]).expect_error(1, "gpu is required");
+        broken(&["bench", "neg a=f32:4", "--device", "cuda"]).expect_error(1, "driver_crashed");
+        assert_eq!(
+            broken(&["bench", "neg a=f32:4", "--json", "--seconds=0"]).json()["device"],
+            "cpu"
+        );
+    }
+}

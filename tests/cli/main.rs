@@ -1,0 +1,121 @@
+//! The `dlkern` command, as a script sees it.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod bench;
+mod doctor;
+mod run;
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+/// The command, with none of the caller's settings and no GPU in sight.
+fn dlkern(arguments: &[&str]) -> Command {
+    let mut command = common::command(env!("CARGO_BIN_EXE_dlkern"));
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("DLKERN_") || name.contains("COLOR"))
+    {
+        command.env_remove(name);
+    }
+    command.args(arguments).env("DLKERN_DEVICE", "cpu");
+    command
+}
+
+struct Outcome {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        Self::fed(command, "")
+    }
+
+    fn fed(command: &mut Command, input: &str) -> Self {
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(input.as_bytes())
+            .unwrap();
+        let output = child.wait_with_output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let status = output
+            .status
+            .code()
+            .unwrap_or_else(|| panic!("{command:?}: {}\n{stderr}", output.status));
+        Self {
+            status,
+            stdout,
+            stderr,
+        }
+    }
+
+    /// The one line of JSON of a command that succeeded.
+    #[track_caller]
+    fn json(&self) -> Value {
+        assert_eq!(
+            (self.status, &*self.stderr, self.stdout.lines().count()),
+            (0, "", 1),
+            "{}",
+            self.stdout
+        );
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn expect_error(&self, status: i32, words: &str) {
+        assert!(
+            self.status == status && self.stderr.contains(words),
+            "status {}: {}",
+            self.status,
+            self.stderr
+        );
+        assert!(
+            status == 2 || self.stderr.lines().count() == 1,
+            "{}",
+            self.stderr
+        );
+    }
+}
+
+#[test]
+fn help_names_every_command_and_wrong_usage_is_status_2() {
+    let help = Outcome::of(&mut dlkern(&["--help"]));
+    assert_eq!(help.status, 0);
+    assert!(
+        ["doctor", "inspect", "run", "bench", "DLKERN_ISA"]
+            .iter()
+            .all(|word| help.stdout.contains(word))
+    );
+    let mistakes: [(&[&str], _); 4] = [
+        (&[], "Usage"),
+        (&["doctr"], "doctor"),
+        (&["doctor", "--require", "metal"], "opencl"),
+        (&["bench", "--device", "cuda:x"], "cuda[:N]"),
+    ];
+    for (arguments, words) in mistakes {
+        Outcome::of(&mut dlkern(arguments)).expect_error(2, words);
+    }
+}
+
+#[test]
+fn a_closed_output_is_no_panic() {
+    for arguments in [&["bench", "--list"][..], &["doctor", "--json"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = dlkern(arguments).stdout(writer).output().unwrap();
+        assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
+    }
+}
