@@ -218,19 +218,25 @@ fn compose(
             &scalar(device, 0.0)?.view().broadcast(out.shape())?,
         );
     }
-    let [k, v] = [k, v].map(|view| widened(device, view)?.repeat_interleave(heads / kv_heads, 1));
-    let (k, v) = (k?.transpose(2, 3)?, v?);
     let number = |value| scalar(device, value);
     // Zero where `margin` is positive, and minus infinity elsewhere.
     let keep = |margin: Tensor| margin.relu()?.minimum(&number(1.0)?)?.log();
 
+    // One past each query's own key.
     let position = options.position.as_ref().and_then(Position::view);
-    let key_places = count_from(device, op, None, keys)?;
-    let mut ends = count_from(device, op, position, queries)?.add(&number(1.0)?)?;
-    if position.is_none() {
-        ends = ends.add(&number(keys as f32 - queries as f32)?)?;
-    }
+    let past = position.map_or(keys as f32 - queries as f32, |_| 0.0) + 1.0;
+    let ends = count_from(device, op, position, queries, keys)?.add(&number(past)?)?;
     let ends = ends.reshape(&[queries, 1])?;
+
+    // Rows past the last key may hold anything, and a weight of zero would not silence a NaN.
+    let key_places = count_from(device, op, None, keys, keys)?;
+    let last = ends.select(0, queries - 1)?.sub(&number(1.0)?)?;
+    let in_use = key_places.minimum(&last)?.cast(DType::I64)?;
+    let [k, v] = [k, v].map(|view| {
+        let rows = widened(device, view)?.gather(&in_use, 2)?;
+        rows.repeat_interleave(heads / kv_heads, 1)
+    });
+    let (k, v) = (k?.transpose(2, 3)?, v?);
 
     let step = (SCORES / (batch * heads * keys)).max(1);
     (0..queries).step_by(step).try_for_each(|start| {

@@ -2,6 +2,7 @@
 
 use super::operands::{ensure, index, widened};
 use crate::Result;
+use crate::data::DType;
 use crate::device::{Device, Op};
 use crate::tensor::{Tensor, View};
 
@@ -67,20 +68,23 @@ impl<'a> Position<'a> {
 }
 
 /// `start + [0, 1, .., len - 1]` in f32, for the composed routes, which have no integer arithmetic.
+/// The last of them must be below `capacity`.
 pub(super) fn count_from(
     device: &Device,
     op: Op,
     start: Option<&View<'_>>,
     len: usize,
+    capacity: usize,
 ) -> Result<Tensor> {
     ensure!(
         op,
-        len <= 1 << f32::MANTISSA_DIGITS,
-        "the composed route counts up to 2^24 positions, not {len}"
+        capacity <= 1 << f32::MANTISSA_DIGITS,
+        "the composed route counts up to 2^24 positions, not {capacity}"
     );
     let steps = Tensor::from_vec(device, (0..len).map(|step| step as f32).collect(), &[len])?;
-    match start {
-        Some(start) => steps.add(&widened(device, start.reshape(&[])?)?),
-        None => Ok(steps),
-    }
+    let Some(start) = start else { return Ok(steps) };
+    // Appending is the one simple op that checks a position where it lies, on the device.
+    let mut rows = Tensor::alloc(device, DType::F32, &[capacity, 1], false)?;
+    super::append(device, steps.view().reshape(&[len, 1])?, start, rows.view_mut()?)?;
+    steps.add(&widened(device, start.reshape(&[])?)?)
 }

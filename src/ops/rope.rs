@@ -124,7 +124,7 @@ fn rotate<'a>(
             )?;
     }
     call.composed(|device| {
-        let rows = count_from(device, op, position, seq)?.cast(DType::I64)?;
+        let rows = count_from(device, op, position, seq, rows)?.cast(DType::I64)?;
         let [cos, sin] =
             [cos, sin].map(|table| allocate(|out| super::gather(device, table, &rows, 0, out)));
         let (cos, sin, wide) = (cos?, sin?, widened(device, a)?);
