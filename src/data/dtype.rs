@@ -96,6 +96,7 @@ impl DType {
         self.checked_bytes(layout.len())
     }
 
+    #[inline]
     pub(crate) fn checked_bytes(self, count: usize) -> Result<usize, Error> {
         let blocks = self.quant().map_or(count, |q| count / q.block_len());
         blocks

@@ -17,7 +17,7 @@ pub(crate) struct Dims {
 }
 
 impl Dims {
-    #[inline]
+    #[inline(always)]
     pub fn new(values: &[usize]) -> Result<Self> {
         if values.len() > MAX_RANK {
             let problem = format!("{} axes are more than {MAX_RANK}", values.len());
@@ -78,7 +78,7 @@ pub struct Layout {
 
 impl Layout {
     /// The row-major layout of `shape`.
-    #[inline]
+    #[inline(always)]
     pub fn contiguous(shape: &[usize]) -> Result<Self> {
         let shape = Dims::new(shape)?;
         let mut strides = shape;
@@ -207,7 +207,7 @@ impl Layout {
     }
 
     /// Quantised rows must be whole blocks that follow each other.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_blocks(&self, dtype: DType) -> Result<()> {
         let Some(block) = dtype.quant().map(|format| format.block_len()) else {
             return Ok(());

@@ -18,13 +18,13 @@ pub(crate) use buffer::{Arg, Buffer};
 pub use capture::Graph;
 pub use cpu::CpuOptions;
 pub use route::{Dispatch, Op, Route, Skip};
+#[cfg(feature = "cuda")]
+pub use {crate::backend::cuda::CudaEvent, stream::CudaStream};
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub use {
     crate::backend::gpu::Grid,
     module::{Argument, Function, Module, Param},
 };
-#[cfg(feature = "cuda")]
-pub use {crate::backend::cuda::CudaEvent, stream::CudaStream};
 
 use crate::backend::{Args, Backend, DeviceId, Kernel};
 use crate::table::KernelLibrary;

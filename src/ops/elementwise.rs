@@ -9,6 +9,7 @@ use crate::data::broadcast_shapes;
 use crate::device::{Device, Dispatch, Op};
 use crate::tensor::{Tensor, View};
 
+#[inline]
 fn unary<'a>(
     device: &Device,
     op: Op,
@@ -26,6 +27,7 @@ fn unary<'a>(
     }
 }
 
+#[inline]
 fn binary<'a>(
     device: &Device,
     op: Op,

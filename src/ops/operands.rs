@@ -73,7 +73,7 @@ impl<'a> Output<'a> {
     }
 
     /// Resolves a float input that may be this output itself.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_input(
         self,
         op: Op,
@@ -95,7 +95,7 @@ impl<'a> Output<'a> {
     }
 
     /// The writable view of a result with this dtype and shape.
-    #[inline]
+    #[inline(always)]
     pub(super) fn expect(
         self,
         device: &Device,
@@ -133,7 +133,7 @@ macro_rules! ensure {
 }
 pub(super) use ensure;
 
-#[inline]
+#[inline(always)]
 pub(super) fn has_dtype<'a>(
     op: Op,
     operand: &'static str,
@@ -153,7 +153,7 @@ pub(super) fn has_dtype<'a>(
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn float<'a>(op: Op, name: &'static str, view: impl Into<View<'a>>) -> Result<View<'a>> {
     let view = view.into();
     has_dtype(op, name, view, view.dtype().is_float(), "f32, f16 or bf16")
@@ -181,7 +181,7 @@ pub(super) fn dims<const RANK: usize>(
 }
 
 /// Runs an op with a newly allocated output.
-#[inline]
+#[inline(always)]
 pub(super) fn allocate(op: impl FnOnce(Output<'_>) -> Result<Dispatch>) -> Result<Tensor> {
     let mut slot = None;
     let dispatch = op(Output::new(&mut slot))?;

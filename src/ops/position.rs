@@ -85,6 +85,11 @@ pub(super) fn count_from(
     let Some(start) = start else { return Ok(steps) };
     // Appending is the one simple op that checks a position where it lies, on the device.
     let mut rows = Tensor::alloc(device, DType::F32, &[capacity, 1], false)?;
-    super::append(device, steps.view().reshape(&[len, 1])?, start, rows.view_mut()?)?;
+    super::append(
+        device,
+        steps.view().reshape(&[len, 1])?,
+        start,
+        rows.view_mut()?,
+    )?;
     steps.add(&widened(device, start.reshape(&[])?)?)
 }

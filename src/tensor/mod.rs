@@ -44,7 +44,7 @@ impl Tensor {
     }
 
     /// A contiguous tensor that, unless `zeroed`, must be written before it is read or handed out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc(
         device: &Device,
         dtype: DType,
@@ -58,7 +58,7 @@ impl Tensor {
     }
 
     /// `layout` must lie within `buffer`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn from_buffer(
         device: &Device,
         buffer: Buffer,
@@ -103,7 +103,7 @@ impl Tensor {
     }
 
     /// Borrows the tensor as an input.
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> View<'_> {
         let operand = Operand {
             handle: self.buffer.handle,
@@ -137,7 +137,7 @@ impl Tensor {
     }
 
     /// Borrows a tensor that [`alloc`](Self::alloc) has just made.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fresh_mut(&mut self) -> View<'_> {
         View(Arg {
             writable: true,

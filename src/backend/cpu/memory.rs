@@ -10,6 +10,7 @@ use memmap2::MmapMut;
 use crate::backend::DeviceId;
 use crate::{Error, Result};
 
+const LINE: usize = 64;
 /// From this size the system allocator would map fresh pages for each request, and faulting them
 /// in takes longer than most ops.
 const MAPPED_FROM: usize = 128 << 10;
@@ -23,9 +24,9 @@ const CACHE_SLACK: usize = 32 << 20;
 /// a child stuck on it.
 static CACHE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
 
-/// An allocation. From 1 KiB it starts on a cache line.
+/// An allocation that starts on a cache line.
 pub(crate) struct Block {
-    start: NonNull<u8>,
+    base: NonNull<u8>,
     len_bytes: usize,
     mapping: Option<MmapMut>,
 }
@@ -41,22 +42,22 @@ impl Block {
         let block = if len_bytes < MAPPED_FROM {
             let layout = small_layout(len_bytes);
             // SAFETY: the layout's size is not zero.
-            let start = unsafe {
+            let base = unsafe {
                 if zeroed {
                     alloc::alloc_zeroed(layout)
                 } else {
                     alloc::alloc(layout)
                 }
             };
-            NonNull::new(start).map(|start| Self {
-                start,
+            NonNull::new(base).map(|base| Self {
+                base,
                 len_bytes,
                 mapping: None,
             })
         } else {
             map(len_bytes, zeroed).and_then(|mut mapping| {
                 Some(Self {
-                    start: NonNull::new(mapping.as_mut_ptr())?,
+                    base: NonNull::new(mapping.as_mut_ptr())?,
                     len_bytes: mapping.len(),
                     mapping: Some(mapping),
                 })
@@ -70,7 +71,9 @@ impl Block {
 
     #[inline]
     pub(super) fn start(&self) -> *mut u8 {
-        self.start.as_ptr()
+        self.base
+            .as_ptr()
+            .map_addr(|base| base.next_multiple_of(LINE))
     }
 }
 
@@ -79,17 +82,16 @@ impl Drop for Block {
     fn drop(&mut self) {
         match self.mapping.take() {
             // SAFETY: `new` allocated this pointer with this layout.
-            None => unsafe { alloc::dealloc(self.start(), small_layout(self.len_bytes)) },
+            None => unsafe { alloc::dealloc(self.base.as_ptr(), small_layout(self.len_bytes)) },
             Some(mapping) => recycle(mapping),
         }
     }
 }
 
-/// Aligned allocation is slow, and a tiny tensor gains nothing from it.
+/// With room to align by hand, which is several times faster than asking the allocator to.
 #[inline]
 fn small_layout(len_bytes: usize) -> Layout {
-    Layout::from_size_align(len_bytes.max(16), if len_bytes < 1024 { 16 } else { 64 })
-        .expect("a small size")
+    Layout::array::<u8>(len_bytes + LINE).expect("a small size")
 }
 
 fn map(len_bytes: usize, zeroed: bool) -> Option<MmapMut> {
@@ -139,7 +141,7 @@ pub(super) struct Scratch(Option<Block>);
 
 impl Scratch {
     /// The largest that a thread keeps for itself.
-    const KEPT: usize = 4 << 20;
+    const KEPT: usize = 16 << 20;
 
     pub fn new(len_bytes: usize) -> Result<Self> {
         let spare = SPARE
@@ -157,7 +159,7 @@ impl Scratch {
         let mut end = 0usize;
         let offsets = lens_bytes.map(|len| {
             let start = end;
-            end = end.saturating_add(len.div_ceil(64).saturating_mul(64));
+            end = end.saturating_add(len.div_ceil(LINE).saturating_mul(LINE));
             start
         });
         let scratch = Self::new(end)?;

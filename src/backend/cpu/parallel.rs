@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::Cpu;
 use crate::Result;
@@ -19,11 +19,11 @@ const MAX_SHARES: usize = 32;
 #[repr(align(64))]
 struct Taken(AtomicUsize);
 
+/// The ranges of tasks that fall to one thread. There is at least one.
+pub(super) type Claims<'a> = &'a mut dyn Iterator<Item = Range<usize>>;
+
 impl Cpu {
     /// Calls `work` on ranges that cover `0..tasks` once, where a task takes about `cycles`.
-    ///
-    /// Each thread works through a contiguous share, which keeps its reads sequential, and then
-    /// helps with the others'. Ranges shrink toward the end, so that threads finish together.
     #[inline]
     pub(super) fn for_each(
         &self,
@@ -31,18 +31,30 @@ impl Cpu {
         cycles: usize,
         work: impl Fn(Range<usize>) -> Result<()> + Sync,
     ) -> Result<()> {
-        match self.threads_for(tasks, cycles) {
-            0 | 1 if tasks == 0 => Ok(()),
-            0 | 1 => work(0..tasks),
-            threads => self.share(threads, tasks, cycles, &work),
-        }
+        self.spread(tasks, cycles, |mut claims| {
+            (&mut claims).try_for_each(&work)
+        })
     }
 
+    /// Like [`for_each`](Self::for_each), with one call for each thread, which can so keep what it
+    /// has prepared from one task to the next.
+    ///
+    /// Each thread works through a contiguous share, which keeps its reads sequential and the same
+    /// rows of successive ops in its own cache, and then helps with the others'. Ranges shrink
+    /// toward the end, so that threads finish together.
     #[inline]
-    fn threads_for(&self, tasks: usize, cycles: usize) -> usize {
-        (tasks.saturating_mul(cycles) / CYCLES_PER_THREAD)
-            .min(tasks)
-            .min(self.thread_count)
+    pub(super) fn spread(
+        &self,
+        tasks: usize,
+        cycles: usize,
+        work: impl Fn(Claims<'_>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let worth = tasks.saturating_mul(cycles) / CYCLES_PER_THREAD;
+        match worth.min(tasks).min(self.thread_count) {
+            0 | 1 if tasks == 0 => Ok(()),
+            0 | 1 => work(&mut std::iter::once(0..tasks)),
+            threads => self.share(threads, tasks, cycles, &work),
+        }
     }
 
     fn share(
@@ -50,33 +62,39 @@ impl Cpu {
         threads: usize,
         tasks: usize,
         cycles: usize,
-        work: &(dyn Fn(Range<usize>) -> Result<()> + Sync),
+        work: &(dyn Fn(Claims<'_>) -> Result<()> + Sync),
     ) -> Result<()> {
-        let shares = threads.min(MAX_SHARES);
-        let least = CYCLES_PER_TAKE.div_ceil(cycles);
+        let (shares, least) = (threads.min(MAX_SHARES), CYCLES_PER_TAKE.div_ceil(cycles));
         let taken: [Taken; MAX_SHARES] = Default::default();
-        let failure = OnceLock::new();
+        let (failure, called) = (OnceLock::new(), AtomicBool::new(false));
         let boundary = |share: usize| tasks / shares * share + (tasks % shares).min(share);
 
+        let claim = |share: usize| {
+            let (start, len) = (boundary(share), boundary(share + 1) - boundary(share));
+            let after = |done: usize| len.min(done + ((len - done) / 2).max(least));
+            let done = taken[share]
+                .0
+                .fetch_update(Relaxed, Relaxed, |done| (done < len).then(|| after(done)))
+                .ok()?;
+            Some(start + done..start + after(done))
+        };
         let drain = |first: usize| {
-            for share in (0..shares).map(|step| (first % shares + step) % shares) {
-                let (start, len) = (boundary(share), boundary(share + 1) - boundary(share));
-                let take = |done: usize| ((len - done) / 3).max(least).min(len - done);
-                let advance = |done| (done < len).then(|| done + take(done));
-                while let Ok(done) = taken[share].0.fetch_update(Relaxed, Relaxed, advance) {
-                    if let Err(error) = work(start + done..start + done + take(done)) {
-                        failure.get_or_init(|| error);
-                    }
-                }
+            let order = (0..shares).map(|step| (first % shares + step) % shares);
+            let mut claims = order
+                .flat_map(|share| std::iter::from_fn(move || claim(share)))
+                .peekable();
+            if claims.peek().is_some()
+                && let Err(error) = work(&mut claims)
+            {
+                failure.get_or_init(|| error);
+            }
+            if !called.load(Relaxed) {
+                called.store(true, Relaxed);
             }
         };
-        let drained = AtomicUsize::new(0);
-        self.threads.run(threads, &|first| {
-            drain(first);
-            drained.store(1, Relaxed);
-        });
+        self.threads.run(threads, &drain);
         // A host's executor is safe code, so an output must not stay unwritten if it calls nothing.
-        if drained.into_inner() == 0 {
+        if !called.load(Relaxed) {
             drain(0);
         }
         failure.into_inner().map_or(Ok(()), Err)

@@ -50,9 +50,10 @@ impl States {
 impl Cpu {
     pub(super) unsafe fn decode(&self, problem: &Problem<'_>) -> Result<()> {
         let (rows, keys) = (problem.rows(), problem.visible_to(0..problem.rows()));
+        let most_pieces = TASKS.div_ceil(problem.heads);
         let piece = keys
             .len()
-            .div_ceil(TASKS.div_ceil(problem.heads))
+            .div_ceil(most_pieces)
             .max(1)
             .next_multiple_of(BLOCK);
         let pieces = keys.len().div_ceil(piece).max(1);
@@ -60,12 +61,14 @@ impl Cpu {
         let cycles =
             300 + piece.min(keys.len()) * (problem.dim + problem.value_dim) * (4 + rows) / 32;
 
-        // With one piece for each head, a task finishes its rows itself.
-        let shared = (pieces > 1)
-            .then(|| Scratch::new(problem.heads * pieces * rows * row_bytes))
+        // With one piece for each head, a task finishes its rows itself. The size does not follow
+        // the keys, so that a growing cache never makes a decoding step allocate.
+        let shared = (most_pieces > 1)
+            .then(|| Scratch::new(problem.heads * most_pieces * rows * row_bytes))
             .transpose()?;
+        let shared = shared.as_ref().filter(|_| pieces > 1);
         let states = |start, task| States(Rows::floats(start, row_bytes / 4).row(task * rows));
-        self.for_each(problem.heads * pieces, cycles, |tasks| {
+        self.spread(problem.heads * pieces, cycles, |claims| {
             let staged = 4 * BLOCK * problem.dim.max(problem.value_dim);
             let (_scratch, [own, areas @ ..]) = Scratch::areas([
                 rows * row_bytes,
@@ -73,11 +76,9 @@ impl Cpu {
                 4 * rows * BLOCK,
                 staged,
             ])?;
-            for task in tasks {
+            for task in claims.flatten() {
                 let (head, start) = (task / pieces, keys.start + task % pieces * piece);
-                let states = shared
-                    .as_ref()
-                    .map_or(states(own, 0), |shared| states(shared.start(), task));
+                let states = shared.map_or(states(own, 0), |shared| states(shared.start(), task));
                 // SAFETY: the keys are in use, and each area has the size that it was given above.
                 unsafe {
                     self.decode_piece(

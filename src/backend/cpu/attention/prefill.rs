@@ -70,7 +70,7 @@ impl Cpu {
         let sum_bytes = Strips::strip_bytes(value_dim.next_multiple_of(2 * TILE_ROWS));
         let score_bytes = Strips::strip_bytes(BLOCK);
         let cycles = 2000 + tile.min(rows) * problem.keys * word.steps(dim + value_dim) / 32;
-        self.for_each(heads * tiles, cycles, |mut tasks| {
+        self.spread(heads * tiles, cycles, |claims| {
             let (
                 _scratch,
                 [
@@ -110,7 +110,7 @@ impl Cpu {
                 expanded: [keys, values],
                 staged: [staged_keys, staged_values],
             };
-            tasks.try_for_each(|task| {
+            claims.flatten().try_for_each(|task| {
                 // Late rows see the most keys. They go first, which leaves short tasks for the end.
                 let first = (tiles - 1 - task % tiles) * tile;
                 // SAFETY: the rows exist, and the workspace is sized for a tile.

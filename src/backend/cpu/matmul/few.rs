@@ -8,7 +8,7 @@ use crate::backend::cpu::simd::{Simd, VECTOR, WIDE, Wide, on_bf16, on_isa, prefe
 
 /// How far ahead of its reads a kernel asks for memory. The processor's own prefetcher stops at
 /// each page, and mapped files have small pages.
-const AHEAD_BYTES: usize = 4096;
+const AHEAD_BYTES: usize = 8192;
 
 /// `out[i][j] = Σ few[i][l] * matrix[j][l]`
 #[derive(Clone, Copy)]
@@ -72,8 +72,16 @@ impl Dots {
             if PAIRS { Word::Bf16Pair } else { Word::F32 },
             if self.matrix.kind == Kind::F32 { 4 } else { 2 },
         );
-        let (mut rows, mut few) = ([self.matrix; 4], [self.few.start; FEW]);
+        let (mut rows, mut few, mut next) = ([self.matrix; 4], [self.few.start; FEW], [0; 4]);
+        let passes = self.few_rows.div_ceil(if S::ROOMY { 4 } else { 1 }).min(4);
         for j in 0..4 {
+            // Each pass over these rows asks for its share of the next, so that memory never rests.
+            next[j] =
+                if [0, 0, j & 1, j.min(2), j][passes] == first_few / if S::ROOMY { 4 } else { 1 } {
+                    ahead
+                } else {
+                    0
+                };
             rows[j] = self.matrix.row((first + j).min(self.rows - 1));
         }
         for i in 0..FEW {
@@ -90,7 +98,7 @@ impl Dots {
                     prefetch(
                         rows[j]
                             .start
-                            .wrapping_add(size * span.at + line * VECTOR + ahead),
+                            .wrapping_add(size * span.at + line * VECTOR + next[j]),
                     );
                 }
                 let words = load_words::<S>(word, rows[j], span);
@@ -139,10 +147,10 @@ impl Blend {
 
     #[inline(always)]
     unsafe fn by_tiles<S: Simd>(self) {
-        // So many rows are read side by side, while the next so many are asked for.
-        const BAND: usize = 16;
-        for first in (0..self.rows).step_by(BAND) {
-            let (band, mut done) = (first..self.rows.min(first + BAND), 0);
+        // A band of rows is read side by side, while a later one is asked for.
+        let height = (AHEAD_BYTES / 2 / self.matrix.row_bytes.max(1)).clamp(8, 128);
+        for first in (0..self.rows).step_by(height) {
+            let (band, mut done) = (first..self.rows.min(first + height), 0);
             while done < self.few_rows {
                 // SAFETY: as for `Dots`.
                 done += unsafe {
@@ -177,7 +185,7 @@ impl Blend {
         each_span!(self.width, |span| unsafe {
             let mut sums = [Wide::<S>::splat(0.0); FEW];
             for l in 0..rows {
-                let next = matrix.row(l + rows).start.wrapping_add(size * span.at);
+                let next = matrix.row(l + 2 * rows).start.wrapping_add(size * span.at);
                 prefetch(next);
                 if matrix.kind == Kind::F32 {
                     prefetch(next.wrapping_add(VECTOR));

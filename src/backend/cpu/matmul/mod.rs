@@ -11,15 +11,15 @@ use tile::{Carry, Product, Strips, TILE_ROWS, Word};
 use super::grid::Grid;
 use super::memory::Scratch;
 use super::rows::{Rows, each_span};
-use super::simd::{LANES, VECTOR, WIDE, on_isa};
+use super::simd::{LANES, WIDE, on_isa};
 use super::{Cpu, Isa};
 use crate::Result;
 use crate::backend::Operand;
 
 /// Up to this many rows, dot products beat tiles whose lanes would be half empty.
 const FEW: usize = 8;
-/// The most that is packed at once, in bytes.
-const PACKED_BYTES: usize = 8 << 20;
+/// What a thread aims to keep packed from one task to the next: its share of the last-level cache.
+const PACKED_BYTES: usize = 2 << 20;
 
 /// `out[j][i] = Σ y[j][l] * x[i][l] + bias[j][i]`, where `y` is the operand that gets packed.
 #[derive(Clone, Copy)]
@@ -125,12 +125,6 @@ impl Cpu {
         } else {
             Word::F32
         };
-        let staged = Scratch::new(y_rows * pack::staged_row_bytes(len))?;
-        // SAFETY: `y` has these sizes, and `staged` room for them.
-        let few = unsafe {
-            pack::stage_rows(self.features, word, problem.y, y_rows, len, staged.start())
-        };
-        let few_floats = Rows::floats(staged.start(), few.row_bytes / 4);
 
         // A blend reads across the rows of `x`, so it needs long pieces to read whole pages.
         let (unit, most) = if by_dots {
@@ -145,12 +139,24 @@ impl Cpu {
             )
         };
         let cycles = 20 + unit * len * (x.dtype.block_bytes() + y_rows / 2) / 16;
-        self.for_each(x_rows.div_ceil(unit), cycles, |units| {
-            let scratch = Scratch::new(4 * y_rows * most)?;
-            let sums = Rows::floats(scratch.start(), most);
-            let end = x_rows.min(units.end * unit);
-            for first in (units.start * unit..end).step_by(most) {
-                let (matrix, count) = (x.row(first), most.min(end - first));
+        self.spread(x_rows.div_ceil(unit), cycles, |claims| {
+            let (_scratch, [staged, sums]) =
+                Scratch::areas([y_rows * pack::staged_row_bytes(len), 4 * y_rows * most])?;
+            // SAFETY: `y` has these sizes, and `staged` room for them.
+            let few =
+                unsafe { pack::stage_rows(self.features, word, problem.y, y_rows, len, staged) };
+            let (few_floats, sums) = (
+                Rows::floats(staged, few.row_bytes / 4),
+                Rows::floats(sums, most),
+            );
+            let pieces = claims.flat_map(|units| {
+                let end = x_rows.min(units.end * unit);
+                (units.start * unit..end)
+                    .step_by(most)
+                    .map(move |first| (first, most.min(end - first)))
+            });
+            for (first, count) in pieces {
+                let matrix = x.row(first);
                 // SAFETY: `matrix` has `count` rows from here, and `sums` room for their results.
                 unsafe {
                     if by_dots {
@@ -202,99 +208,15 @@ impl Cpu {
         })
     }
 
+    /// A task is a group of `y`'s rows, packed into lanes, by a block of `x`'s rows. It keeps a
+    /// slice of each, and their sums, in the second-level cache.
+    ///
+    /// Each thread packs for itself. That costs as much as twenty rows of `x`, and less than it
+    /// would to wait for the other threads and then read from their caches.
     unsafe fn tiled(&self, problem: Problem) -> Result<()> {
         let Problem {
-            y_rows, len, word, ..
-        } = problem;
-        let strip_bytes = Strips::strip_bytes(word.steps(len.next_multiple_of(WIDE)));
-        let chunk = even_pieces(
-            y_rows,
-            (PACKED_BYTES / strip_bytes * LANES).max(256),
-            4 * LANES,
-        );
-        let packed = Scratch::new(chunk.min(y_rows).div_ceil(WIDE) * 2 * strip_bytes)?;
-        let packed = Strips {
-            start: packed.start(),
-            strip_bytes,
-        };
-        (0..y_rows).step_by(chunk).try_for_each(|first| {
-            let part = Problem {
-                out: problem.out.row(first),
-                bias: problem.bias.map(|bias| bias.row(first)),
-                y: problem.y.row(first),
-                y_rows: chunk.min(y_rows - first),
-                ..problem
-            };
-            // SAFETY: `packed` has room for the chunk.
-            unsafe {
-                self.pack(part, packed)
-                    .and_then(|()| self.multiply(part, packed))
-            }
-        })
-    }
-
-    unsafe fn pack(
-        &self,
-        Problem {
-            y,
-            y_rows,
-            len,
-            word,
-            ..
-        }: Problem,
-        to: Strips,
-    ) -> Result<()> {
-        // Tasks follow the source's memory: long pieces of a few rows, or short pieces of many.
-        let by_columns = !y.is_dense() && y.transposed().is_dense();
-        let (lanes, piece) = if by_columns {
-            (32 * LANES, 2 * WIDE)
-        } else {
-            (LANES, 32 * WIDE)
-        };
-        let pieces = len.div_ceil(piece);
-        self.for_each(
-            y_rows.div_ceil(lanes) * pieces,
-            lanes.min(y_rows) * piece.min(len) / 4,
-            |tasks| {
-                for task in tasks {
-                    let (first, start) = (task / pieces * lanes, task % pieces * piece);
-                    let (from, to) = (
-                        y.row(first).column(start),
-                        to.from(first / LANES, word.steps(start)),
-                    );
-                    let (count, len) = (lanes.min(y_rows - first), piece.min(len - start));
-                    // SAFETY: the piece is clipped to `y`, and `to` has whole spans both ways.
-                    unsafe {
-                        match by_columns {
-                            true => pack::pack_columns(
-                                self.features,
-                                word,
-                                to,
-                                VECTOR,
-                                from.transposed(),
-                                len,
-                                count,
-                            ),
-                            false => pack::pack_rows(
-                                self.features,
-                                word,
-                                to.start,
-                                &Lanes::new(count, |lane| from.row(lane)),
-                                len,
-                            ),
-                        }
-                    }
-                }
-                Ok(())
-            },
-        )
-    }
-
-    /// A task is a block of `x`'s rows by a group of lanes. It keeps a slice of each, and their
-    /// sums, in the second-level cache.
-    unsafe fn multiply(&self, problem: Problem, y: Strips) -> Result<()> {
-        let Problem {
             x,
+            y,
             x_rows,
             y_rows,
             len,
@@ -307,13 +229,22 @@ impl Cpu {
         } else {
             (96, 256)
         };
+        let narrowness = (128 / y_rows.next_multiple_of(LANES)).max(1);
         let slice = even_pieces(
             len,
-            most_steps * 4 / word.dtype().block_bytes()
-                * (128 / y_rows.next_multiple_of(LANES)).max(1),
+            most_steps * narrowness * 4 / word.dtype().block_bytes(),
             WIDE,
         );
-        let group = even_pieces(y_rows, 256, 4 * LANES).min(y_rows.next_multiple_of(LANES));
+
+        let strip_bytes = |len: usize| Strips::strip_bytes(word.steps(len.next_multiple_of(WIDE)));
+        let most_lanes = (y_rows / self.thread_count)
+            .min(PACKED_BYTES / strip_bytes(len) * LANES)
+            .clamp(128, 256);
+        let group =
+            even_pieces(y_rows, most_lanes / 64 * 64, 4 * LANES).min(y_rows.next_multiple_of(WIDE));
+        let keeps = group / LANES * strip_bytes(len) <= 4 * PACKED_BYTES;
+        let packed_bytes = strip_bytes(if keeps { len } else { slice });
+
         let groups = y_rows.div_ceil(group);
         let for_balance = if self.thread_count == 1 {
             x_rows
@@ -325,25 +256,46 @@ impl Cpu {
             for_balance.clamp(2 * TILE_ROWS, most_rows),
             2 * TILE_ROWS,
         );
-        let sum_bytes = Strips::strip_bytes(block);
+        let (blocks, sum_bytes) = (x_rows.div_ceil(block), Strips::strip_bytes(block));
 
-        self.for_each(
-            x_rows.div_ceil(block) * groups,
+        self.spread(
+            groups * blocks,
             block * group * word.steps(len) / 32,
-            |tasks| {
-                let (_scratch, [sums, staging]) =
-                    Scratch::areas([group / LANES * sum_bytes, pack::staging_bytes(block, slice)])?;
+            |claims| {
+                let (_scratch, [packed, sums, staging]) = Scratch::areas([
+                    group / LANES * packed_bytes,
+                    group / LANES * sum_bytes,
+                    pack::staging_bytes(block, slice),
+                ])?;
+                let packed = Strips {
+                    start: packed,
+                    strip_bytes: packed_bytes,
+                };
                 let sums = Strips {
                     start: sums,
                     strip_bytes: sum_bytes,
                 };
-                for task in tasks {
-                    let (row, lane) = (task / groups * block, task % groups * group);
+                let mut kept = None;
+                for task in claims.flatten() {
+                    let (lane, row) = (task / blocks * group, task % blocks * block);
                     let (rows, lanes) = (block.min(x_rows - row), group.min(y_rows - lane));
                     // SAFETY: the block, the group and each slice are clipped to the problem.
                     unsafe {
                         for start in (0..len).step_by(slice) {
-                            let len = slice.min(len - start);
+                            let (len, packed) = (
+                                slice.min(len - start),
+                                packed.from(0, if keeps { word.steps(start) } else { 0 }),
+                            );
+                            if kept != Some(lane) {
+                                pack::pack_lanes(
+                                    self.features,
+                                    word,
+                                    packed,
+                                    y.row(lane).column(start),
+                                    lanes,
+                                    len,
+                                );
+                            }
                             let product = Product {
                                 x: pack::broadcast_operand(
                                     self.features,
@@ -353,7 +305,7 @@ impl Cpu {
                                     len,
                                     staging,
                                 ),
-                                y: y.from(lane / LANES, word.steps(start)),
+                                y: packed,
                                 out: sums,
                                 rows,
                                 strips: lanes.div_ceil(LANES),
@@ -375,6 +327,7 @@ impl Cpu {
                             lanes,
                         );
                     }
+                    kept = keeps.then_some(lane);
                 }
                 Ok(())
             },

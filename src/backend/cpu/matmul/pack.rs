@@ -84,7 +84,7 @@ pub unsafe fn pack_rows(features: Features, word: Word, to: *mut u8, from: &Lane
 
 /// Copies `len` rows of `width` columns, each column to a lane. `to` has room for whole spans, and
 /// `step_bytes` leads from one step to the next within it.
-pub unsafe fn pack_columns(
+unsafe fn pack_columns(
     features: Features,
     word: Word,
     to: Strips,
@@ -139,6 +139,32 @@ pub unsafe fn pack_columns(
             Word::Bf16Pair => on_bf16!(features, |S| pack::<S, true>(
                 to, step_bytes, from, len, width
             )),
+        }
+    }
+}
+
+/// Packs `len` values of `count` rows, each row to a lane. `to` has room for whole spans both ways.
+pub unsafe fn pack_lanes(
+    features: Features,
+    word: Word,
+    to: Strips,
+    from: Rows,
+    count: usize,
+    len: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !from.is_dense() && from.transposed().is_dense() {
+            return pack_columns(features, word, to, VECTOR, from.transposed(), len, count);
+        }
+        for first in (0..count).step_by(LANES) {
+            pack_rows(
+                features,
+                word,
+                to.at(first / LANES, 0),
+                &Lanes::new(count - first, |lane| from.row(first + lane)),
+                len,
+            );
         }
     }
 }

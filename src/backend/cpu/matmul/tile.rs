@@ -4,7 +4,7 @@
 //! cache is never repacked. The other is packed into [`Strips`], with a row in each lane.
 
 use crate::backend::cpu::isa::Features;
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_bf16, on_isa, prefetch};
+use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_bf16, on_isa, prefetch_far};
 use crate::data::DType;
 
 /// Every tile's height divides this. Outputs have room for a multiple of it.
@@ -53,18 +53,12 @@ pub struct Words {
     pub step_bytes: usize,
 }
 
-// SAFETY: all access is `unsafe`, and only reads.
-unsafe impl Sync for Words {}
-
 /// Vectors by strip and then by row. A strip is sixteen columns, and its rows are adjacent.
 #[derive(Clone, Copy)]
 pub struct Strips {
     pub start: *mut u8,
     pub strip_bytes: usize,
 }
-
-// SAFETY: all access is `unsafe`, and threads write disjoint strips or rows.
-unsafe impl Sync for Strips {}
 
 impl Strips {
     /// The bytes of a strip with at least `rows` rows. An odd count of vectors spreads neighbouring
@@ -164,7 +158,9 @@ impl Product {
                 while step < steps {
                     let line_end = steps.min(step + LANES);
                     for r in 0..HEIGHT {
-                        prefetch(rows[r].wrapping_add(step * x.step_bytes + HEIGHT * x.row_bytes));
+                        prefetch_far(
+                            rows[r].wrapping_add(step * x.step_bytes + HEIGHT * x.row_bytes),
+                        );
                     }
                     while step < line_end {
                         let mut columns = [S::zero(); WIDTH];

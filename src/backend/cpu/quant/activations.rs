@@ -2,7 +2,7 @@
 
 use super::panel::{CHUNK, STEP, bias};
 use crate::backend::cpu::rows::{Rows, Span};
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, Wide};
+use crate::backend::cpu::simd::{LANES, Simd, VECTOR, Wide, prefetch};
 use crate::data::blocks::BlockSpec;
 
 /// One step of one row.
@@ -40,6 +40,10 @@ pub(super) unsafe fn quantize<S: Simd>(
     unsafe {
         let mut peaks = [S::zero(); LANES];
         for step in 0..steps {
+            prefetch(
+                from.start
+                    .wrapping_add(from.dtype.block_bytes() * (CHUNK + step * STEP)),
+            );
             let values = from.load::<S>(span(step));
             let (sizes, [low, high]) = (values.abs().0, values.0);
             // Zero times an infinity or a NaN is NaN, which then reaches the result through the scale.

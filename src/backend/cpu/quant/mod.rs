@@ -3,6 +3,7 @@
 mod activations;
 mod decode;
 mod encode;
+mod kernels;
 mod panel;
 mod product;
 

@@ -13,6 +13,15 @@ const EXPONENT_BIAS: f32 = 127.0;
 /// ln 2, split so that the first part times an exponent is exact.
 const LN_2_PARTS: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
 
+/// `(e^r - 1 - r) / r²` for `r` within `ln 2 / 2`, which gives `e^r - 1` within 1.4e-8.
+const EXP_TAIL: [f32; 5] = [
+    0.001_388_251_5,
+    0.008_366_538,
+    0.041_667_2,
+    0.166_665_43,
+    0.499_999_97,
+];
+
 impl<S: Simd> Wide<S> {
     #[inline(always)]
     fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
@@ -55,19 +64,12 @@ impl<S: Simd> Wide<S> {
         self * half.power_of_two() * (n - half).power_of_two()
     }
 
-    /// `n` and `e^r - 1`, where `self = n ln 2 + r`. The fit is within 1.4e-8.
+    /// `n` and `e^r - 1`, where `self = n ln 2 + r`.
     #[inline(always)]
     fn exp_parts(self) -> (Self, Self) {
         let n = (self * LOG2_E).round();
         let r = n.mul_add(-LN_2_PARTS[1], n.mul_add(-LN_2_PARTS[0], self));
-        let tail = r.polynomial([
-            0.001_388_251_5,
-            0.008_366_538,
-            0.041_667_2,
-            0.166_665_43,
-            0.499_999_97,
-        ]);
-        (n, tail.mul_add(r * r, r))
+        (n, r.polynomial(EXP_TAIL).mul_add(r * r, r))
     }
 
     #[inline(always)]
@@ -100,17 +102,17 @@ impl<S: Simd> Wide<S> {
         self.if_less(-125.0, 0.0, fraction.exp2_fraction() * biased.shl(23))
     }
 
-    /// `1 + e^-self`
+    /// `1 + e^-self`. It turns infinite where its reciprocal would be subnormal.
     #[inline(always)]
     fn logistic_divisor(self) -> Self {
-        let (n, less_one) = Self::splat(-30.0)
-            .max(Self::splat(88.0).min(-self))
-            .exp_parts();
-        (-self).if_less(
-            88.0,
-            (less_one + 1.0).mul_add(n.power_of_two(), 1.0),
-            -self * f32::MAX,
-        )
+        let x = Self::splat(30.0).min(Self::splat(-89.0).max(self));
+        let biased = x.mul_add(-LOG2_E, ROUNDER + EXPONENT_BIAS);
+        let n = biased - (ROUNDER + EXPONENT_BIAS);
+        let minus_r = n.mul_add(LN_2_PARTS[1], n.mul_add(LN_2_PARTS[0], x));
+        let [a, b, c, d, e] = EXP_TAIL;
+        minus_r
+            .polynomial([a, -b, c, -d, e, -1.0, 1.0])
+            .mul_add(biased.shl(23), 1.0)
     }
 
     #[inline(always)]

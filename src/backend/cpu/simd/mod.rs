@@ -247,14 +247,34 @@ unsafe fn store_staged<S: Simd>(value: S, to: *mut u8, len_bytes: usize) {
 /// Asks for a cache line. The address need not be valid.
 #[inline(always)]
 pub(super) fn prefetch(line: *const u8) {
-    // SAFETY: a prefetch never faults, and both instructions are in the base instruction set.
-    #[allow(unused_unsafe)]
+    prefetch_to::<1>(line);
+}
+
+/// Like [`prefetch`], for a line that the first-level cache could not keep until its use.
+#[inline(always)]
+pub(super) fn prefetch_far(line: *const u8) {
+    prefetch_to::<2>(line);
+}
+
+#[inline(always)]
+#[allow(
+    unused_unsafe,
+    unused_variables,
+    reason = "other processors get no hint"
+)]
+fn prefetch_to<const LEVEL: u8>(line: *const u8) {
+    // SAFETY: a prefetch never faults, and these are in the base instruction sets.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+        {
+            use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+            match LEVEL {
+                1 => _mm_prefetch::<_MM_HINT_T0>(line.cast()),
+                _ => _mm_prefetch::<_MM_HINT_T1>(line.cast()),
+            }
+        }
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        let _ = line;
+        std::arch::asm!("prfm pldl{}keep, [{}]", const LEVEL, in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
 
