@@ -1,3 +1,226 @@
-//! Text generation on dlkern.
+//! The `generate` command.
 
-fn main() {}
+use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{ArgGroup, CommandFactory, Parser};
+use dlkern::formats::save_safetensors;
+use dlkern::{CpuOptions, DType, Device, DeviceId, Quant, Tensor};
+use generate::{Checkpoint, Model, Options, Session, Tokenizer, hub};
+use serde_json::json;
+
+/// Continues a text with a Llama, Mistral, Qwen or Gemma model, by greedy decoding.
+#[derive(Parser)]
+#[command(version, group(ArgGroup::new("input").required(true)))]
+struct Arguments {
+    /// A Hugging Face folder, a GGUF file, or the name of a model to download, such as HuggingFaceTB/SmolLM2-135M-Instruct
+    #[arg(long, value_name = "PATH")]
+    model: PathBuf,
+    /// The text to continue; no chat template is applied
+    #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The tokens to continue; no tokenizer is loaded, and tokens are printed
+    #[arg(long, value_name = "1,2,3", group = "input", value_delimiter = ',', value_parser = |id: &str| id.trim().parse::<u32>())]
+    tokens: Vec<u32>,
+    /// The most new tokens
+    #[arg(short, default_value_t = 128)]
+    n: u32,
+    /// Go on past the token that ends a text
+    #[arg(long)]
+    ignore_eos: bool,
+    /// auto, cpu, cuda[:N] or opencl[:N]
+    #[arg(long, value_name = "D", default_value = "auto")]
+    device: String,
+    /// CPU threads [default: DLKERN_THREADS, or all]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Pack a float model's matrices into this format as they are loaded
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = formats())]
+    quantize: Option<Quant>,
+    /// The type of cached keys and values [default: the weights' own, or bf16 if they are quantised]
+    #[arg(long, value_name = "DTYPE", ignore_case = true, value_parser = cache_types())]
+    cache: Option<DType>,
+    /// The most prompt tokens that run at a time; fewer need less memory
+    #[arg(long, value_name = "N")]
+    chunk: Option<NonZeroUsize>,
+    /// Write the prompt's logits to a safetensors file, as `logits`, f32 [prompt length, vocabulary]
+    #[arg(long, value_name = "F")]
+    logits: Option<PathBuf>,
+    /// Print one line of JSON, with the new tokens and the speeds
+    #[arg(long)]
+    json: bool,
+}
+
+fn formats() -> impl TypedValueParser<Value = Quant> {
+    let names = Quant::ALL
+        .into_iter()
+        .filter(|format| format.can_quantize())
+        .map(Quant::name);
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<Quant>())
+}
+
+fn cache_types() -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(["f32", "f16", "bf16", "q8_0", "q4_0"])
+        .try_map(|name| name.parse::<DType>())
+}
+
+fn main() -> ExitCode {
+    match run(&Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as in `generate ... | head`.
+        Err(error)
+            if error.chain().count() == 1
+                && error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            tell(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Unlike `eprintln!`, this does not panic when nothing listens.
+fn tell(line: std::fmt::Arguments<'_>) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn run(arguments: &Arguments) -> Result<()> {
+    let launch = Instant::now();
+    let device = arguments.device()?;
+    // SAFETY: as with any program that maps its input, the user must leave the files alone while it runs.
+    let checkpoint = unsafe { Checkpoint::open(&arguments.model_path()?) }?;
+    let (tokenizer, prompt) = match &arguments.prompt {
+        Some(text) => {
+            let tokenizer = Tokenizer::load(&checkpoint)?;
+            let prompt = tokenizer.encode(text)?;
+            (Some(tokenizer), prompt)
+        }
+        None => (None, arguments.tokens.clone()),
+    };
+    let model = Model::load(&checkpoint, &device, arguments.quantize)?;
+    // The last new token is never fed back.
+    let capacity = prompt.len() + (arguments.n as usize).saturating_sub(1);
+    let mut session = Session::new(
+        &model,
+        capacity,
+        Options {
+            cache: arguments.cache,
+            chunk: arguments.chunk,
+        },
+    )?;
+
+    let mut logits = arguments.logits.as_ref().map(|_| Vec::new());
+    device.sync()?;
+    let start = Instant::now();
+    let mut token = session.prefill(&prompt, logits.as_mut())?;
+    let (prefill_speed, first_token) = (speed(prompt.len(), start.elapsed()), launch.elapsed());
+    if let Some((path, logits)) = arguments.logits.as_ref().zip(logits) {
+        let logits =
+            Tensor::from_vec(&Device::cpu()?, logits, &[prompt.len(), model.vocabulary()])?;
+        save_safetensors(path, &[("logits", &logits)])?;
+    }
+
+    let mut stream = tokenizer
+        .as_ref()
+        .map(|tokenizer| tokenizer.stream(&prompt));
+    let (mut tokens, mut text, mut out) = (Vec::new(), String::new(), io::stdout().lock());
+    let start = Instant::now();
+    for index in 0..arguments.n {
+        if index > 0 {
+            token = session.decode(token)?;
+        }
+        tokens.push(token);
+        match (&mut stream, arguments.json) {
+            (Some(stream), true) => text += &stream.push(token),
+            (Some(stream), false) => write!(out, "{}", stream.push(token))?,
+            (None, false) => write!(out, "{}{token}", if index > 0 { "," } else { "" })?,
+            (None, true) => {}
+        }
+        out.flush()?;
+        if checkpoint.is_end(token) && !arguments.ignore_eos {
+            break;
+        }
+    }
+    let decoded = tokens.len().saturating_sub(1);
+    let decode_speed = speed(decoded, start.elapsed());
+
+    if arguments.json {
+        let mut report = json!({
+            "tokens": tokens,
+            "prefill_tok_s": prefill_speed,
+            "decode_tok_s": decode_speed,
+            "first_token_s": first_token.as_secs_f64(),
+            "device": device.to_string(),
+        });
+        if tokenizer.is_some() {
+            (report["prompt_tokens"], report["text"]) = (json!(prompt), json!(text));
+        }
+        write!(out, "{report}")?;
+    }
+    writeln!(out)?;
+    if !arguments.json && io::stderr().is_terminal() {
+        tell(format_args!(
+            "[{device}: prefill {prefill_speed:.0} tokens/s, decoding {decode_speed:.1} tokens/s]"
+        ));
+    }
+    if prompt.len() + decoded > checkpoint.context() {
+        tell(format_args!(
+            "warning: the text is longer than the {} tokens that the model was trained on",
+            checkpoint.context()
+        ));
+    }
+    if let (Some(format), substitutes @ [_, ..]) = (arguments.quantize, model.substitutes()) {
+        let names: Vec<_> = substitutes.iter().map(|dtype| dtype.name()).collect();
+        tell(format_args!(
+            "note: matrices whose rows are not whole blocks of {format} ran as {}",
+            names.join(" or ")
+        ));
+    }
+    Ok(())
+}
+
+fn speed(tokens: usize, time: Duration) -> f64 {
+    if tokens == 0 {
+        0.0
+    } else {
+        tokens as f64 / time.as_secs_f64()
+    }
+}
+
+impl Arguments {
+    fn device(&self) -> Result<Device> {
+        let device = match Device::named(&self.device) {
+            Err(error @ dlkern::Error::Invalid { what: "device", .. }) => {
+                Self::command().error(ErrorKind::InvalidValue, error).exit()
+            }
+            opened => opened?,
+        };
+        match self.threads {
+            Some(count) if device.id() == DeviceId::Cpu => Ok(Device::cpu_with(
+                CpuOptions::default().threads(count.get()),
+            )?),
+            _ => Ok(device),
+        }
+    }
+
+    fn model_path(&self) -> Result<PathBuf> {
+        let (path, name) = (&self.model, self.model.to_string_lossy());
+        if path.try_exists().with_context(|| name.to_string())? {
+            return Ok(path.clone());
+        }
+        ensure!(
+            hub::is_name(&name),
+            "{name}: there is no such file or folder"
+        );
+        hub::download(&name, self.prompt.is_some())
+            .with_context(|| format!("{name} is no file or folder, and downloading it failed"))
+    }
+}

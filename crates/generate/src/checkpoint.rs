@@ -1,0 +1,117 @@
+//! A model's files, and what each kind of file calls the tensors.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use dlkern::formats::{Gguf, SafeTensors, Tensors};
+
+use crate::config::Config;
+
+/// A Hugging Face folder or a GGUF file, opened and checked.
+pub struct Checkpoint {
+    pub(crate) config: Config,
+    pub(crate) files: Files,
+}
+
+pub(crate) enum Files {
+    Folder(PathBuf, SafeTensors),
+    Gguf(Gguf),
+}
+
+/// A part of a model by its two names, Hugging Face's and GGUF's, without `.weight` or `.bias`.
+pub(crate) type Name = [&'static str; 2];
+
+/// What the names of a language model start with in a folder: alone, or within one that also reads images.
+const PREFIXES: [&str; 4] = [
+    "model.",
+    "language_model.model.",
+    "model.language_model.",
+    "",
+];
+
+impl Checkpoint {
+    /// Reads the configuration, and maps the weights.
+    ///
+    /// # Safety
+    /// The files must not change while this, or a model that was loaded from it, lives.
+    pub unsafe fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let config = Config::from_folder(path)?;
+            // SAFETY: the caller keeps the files as they are.
+            return Ok(Self {
+                config,
+                files: Files::Folder(path.into(), unsafe { SafeTensors::open(path) }?),
+            });
+        }
+        let is_part = path
+            .extension()
+            .is_some_and(|extension| extension == "safetensors" || extension == "json");
+        ensure!(
+            !is_part,
+            "{}: give the model's folder, not a file in it",
+            path.display()
+        );
+        // SAFETY: the caller keeps the files as they are.
+        let file = unsafe { Gguf::open(path) }?;
+        Ok(Self {
+            config: Config::from_gguf(&file)?,
+            files: Files::Gguf(file),
+        })
+    }
+
+    /// The most tokens that the model was trained on.
+    pub fn context(&self) -> usize {
+        self.config.context
+    }
+
+    /// Whether `token` ends a text.
+    pub fn is_end(&self, token: u32) -> bool {
+        self.config.stop.contains(&token)
+    }
+
+    pub(crate) fn tensors(&self) -> &Tensors {
+        match &self.files {
+            Files::Folder(_, file) => file,
+            Files::Gguf(file) => file,
+        }
+    }
+
+    /// The full name of a part of the model, or of one of its layers.
+    pub(crate) fn name(&self, layer: Option<usize>, [hugging_face, gguf]: Name) -> String {
+        let Files::Folder(_, file) = &self.files else {
+            return layer.map_or_else(|| gguf.into(), |layer| format!("blk.{layer}.{gguf}"));
+        };
+        let prefix = PREFIXES
+            .into_iter()
+            .find(|prefix| file.contains(&format!("{prefix}norm.weight")));
+        match (prefix.unwrap_or(PREFIXES[0]), layer) {
+            (prefix, Some(layer)) => format!("{prefix}layers.{layer}.{hugging_face}"),
+            ("language_model.model.", None) if hugging_face == "lm_head" => {
+                "language_model.lm_head".into()
+            }
+            (_, None) if hugging_face == "lm_head" => hugging_face.into(),
+            (prefix, None) => format!("{prefix}{hugging_face}"),
+        }
+    }
+
+    /// What to add to a norm's stored weight. Gemma's folders hold its difference from one.
+    pub(crate) fn norm_offset(&self) -> f32 {
+        if self.config.family.is_gemma() && matches!(self.files, Files::Folder(..)) {
+            1.0
+        } else {
+            0.0
+        }
+    }
+
+    /// Whether the model gives the same text without loading this tensor.
+    pub(crate) fn is_optional(name: &str) -> bool {
+        [
+            "rotary_emb.inv_freq",
+            "vision_tower.",
+            "multi_modal_projector.",
+            Config::ROPE_DIVISORS,
+        ]
+        .iter()
+        .any(|part| name.contains(part))
+    }
+}

@@ -1,0 +1,30 @@
+//! A decoder for Llama, Mistral, Qwen and Gemma models, written on dlkern's public API alone.
+//!
+//! To see how dlkern is used, read `model.rs`, which loads the weights, `step.rs`, which is the
+//! forward pass, and `session.rs`, which captures and replays it. The rest reads files.
+//!
+//! ```no_run
+//! use generate::{Checkpoint, Model, Options, Session};
+//!
+//! // SAFETY: nothing changes the file while the model lives.
+//! let checkpoint = unsafe { Checkpoint::open("model.gguf".as_ref()) }?;
+//! let model = Model::load(&checkpoint, &dlkern::Device::auto()?, None)?;
+//! let mut session = Session::new(&model, 16, Options::default())?;
+//! let first = session.prefill(&[1, 2, 3], None)?;
+//! let second = session.decode(first)?;
+//! # anyhow::Ok(())
+//! ```
+#![warn(missing_docs)]
+
+mod checkpoint;
+mod config;
+pub mod hub;
+mod model;
+mod session;
+mod step;
+mod tokenizer;
+
+pub use checkpoint::Checkpoint;
+pub use model::Model;
+pub use session::{Options, Session};
+pub use tokenizer::{TextStream, Tokenizer};
