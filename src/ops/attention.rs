@@ -76,7 +76,7 @@ impl<'a> Attention<'a> {
 }
 
 /// Checks the dtype of keys or values.
-pub(super) fn cached<'a>(op: Op, name: &'static str, view: View<'a>) -> Result<View<'a>> {
+pub(super) fn cached(op: Op, name: &'static str, view: &View<'_>) -> Result<()> {
     let accepted =
         view.dtype().is_float() || matches!(view.dtype(), DType::Quant(Quant::Q8_0 | Quant::Q4_0));
     has_dtype(op, name, view, accepted, "f32, f16, bf16, q8_0 or q4_0")
@@ -99,12 +99,14 @@ pub fn attention<'a>(
 
 fn attend(
     device: &Device,
-    [q, k, v]: [View<'_>; 3],
+    [q, mut k, mut v]: [View<'_>; 3],
     mut options: Attention<'_>,
-    out: Output<'_>,
+    mut out: Output<'_>,
 ) -> Result<Dispatch> {
     let op = Op::Attention;
-    let (q, mut k, mut v) = (float(op, "q", q)?, cached(op, "k", k)?, cached(op, "v", v)?);
+    float(op, "q", &q)?;
+    cached(op, "k", &k)?;
+    cached(op, "v", &v)?;
     let [batch, heads, queries, dim] = dims(op, "q", &q, "[B, Hq, Sq, D]")?;
     let [k_batch, kv_heads, keys, k_dim] = dims(op, "k", &k, "[B, Hkv, Skv, D]")?;
     let [v_batch, v_heads, values, v_dim] = dims(op, "v", &v, "[B, Hkv, Skv, Dv]")?;
@@ -155,7 +157,7 @@ fn attend(
         has_dtype(
             op,
             "mask",
-            *mask,
+            mask,
             mask.dtype().is_float() || mask.dtype() == DType::Bool,
             "bool or a float",
         )?;
@@ -173,7 +175,7 @@ fn attend(
         (k, v) = (k.narrow(2, used.clone())?, v.narrow(2, used.clone())?);
         options.mask = options.mask.map(|mask| mask.narrow(3, used)).transpose()?;
     }
-    let out = out.expect(device, op, q.dtype(), &[batch, heads, queries, v_dim])?;
+    let out = *out.expect(device, op, q.dtype(), &[batch, heads, queries, v_dim])?;
 
     let window = window.filter(|&window| window < keys);
     let kernel = Kernel::Attention {

@@ -37,7 +37,8 @@ pub fn append<'a>(
 /// The number of new rows.
 fn check(a: View<'_>, position: Position<'_>, cache: View<'_>) -> Result<usize> {
     let op = Op::Append;
-    let (a, cache) = (float(op, "a", a)?, cached(op, "cache", cache)?);
+    float(op, "a", &a)?;
+    cached(op, "cache", &cache)?;
     let sizes = match (a.shape(), cache.shape()) {
         ([lead @ .., rows, dim], [same @ .., capacity, width]) if lead == same && dim == width => {
             Some((*rows, *capacity))
@@ -92,10 +93,9 @@ impl KvCache {
     /// An empty cache in the given memory, whose two parts may differ in dtype and head size.
     pub fn from_tensors(keys: Tensor, values: Tensor) -> Result<Self> {
         let op = Op::Append;
-        let (k, v) = (
-            cached(op, "keys", keys.view())?.dims::<4>()?,
-            cached(op, "values", values.view())?.dims::<4>()?,
-        );
+        cached(op, "keys", &keys.view())?;
+        cached(op, "values", &values.view())?;
+        let (k, v) = (keys.dims::<4>()?, values.dims::<4>()?);
         ensure!(
             op,
             k[..3] == v[..3],

@@ -12,7 +12,7 @@ pub(super) fn convert(
     op: Op,
     a: View<'_>,
     dtype: DType,
-    out: Output<'_>,
+    mut out: Output<'_>,
 ) -> Result<Dispatch> {
     let out = out.expect(device, op, dtype, a.shape())?;
     Call::new(device, op)
@@ -40,13 +40,9 @@ pub fn quantize<'a>(
     format: Quant,
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
-    convert(
-        device,
-        Op::Quantize,
-        float(Op::Quantize, "a", a)?,
-        format.into(),
-        out.into(),
-    )
+    let a = a.into();
+    float(Op::Quantize, "a", &a)?;
+    convert(device, Op::Quantize, a, format.into(), out.into())
 }
 
 /// Expands a quantised tensor to f32, or to the float dtype that `out` has.
@@ -59,7 +55,7 @@ pub fn dequantize<'a>(
     has_dtype(
         Op::Dequantize,
         "a",
-        a,
+        &a,
         a.dtype().quant().is_some(),
         "quantised",
     )?;

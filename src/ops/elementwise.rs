@@ -9,39 +9,38 @@ use crate::data::broadcast_shapes;
 use crate::device::{Device, Dispatch, Op};
 use crate::tensor::{Tensor, View};
 
-#[inline]
 fn unary<'a>(
     device: &Device,
     op: Op,
     kind: Unary,
-    a: Input<'a>,
-    out: Output<'a>,
+    mut a: Input<'a>,
+    mut out: Output<'a>,
 ) -> Result<Dispatch> {
-    let (a, out) = out.with_input(op, "a", a)?;
+    let a = out.input(op, "a", &mut a)?;
     let out = out.expect(device, op, a.dtype(), a.shape())?;
     // SAFETY: both are floats of one shape.
     unsafe {
         Call::new(device, op)
-            .builtin(Kernel::Unary(kind), [Some(&out), Some(&a)])?
+            .builtin(Kernel::Unary(kind), [Some(out), Some(a)])?
             .finish()
     }
 }
 
-#[inline]
 fn binary<'a>(
     device: &Device,
     op: Op,
     kind: Binary,
-    a: Input<'a>,
+    mut a: Input<'a>,
     b: View<'a>,
-    out: Output<'a>,
+    mut out: Output<'a>,
 ) -> Result<Dispatch> {
-    let (mut a, out) = out.with_input(op, "a", a)?;
-    let mut b = float(op, "b", b)?;
+    let (mut a, mut b) = (out.input(op, "a", &mut a)?, &b);
+    float(op, "b", b)?;
+    let broadcast;
     if !a.shape().iter().eq(b.shape()) {
         let shape = broadcast_shapes(op.name(), a.shape(), b.shape())?;
-        a = a.with(a.layout().broadcast(op.name(), &shape)?);
-        b = b.with(b.layout().broadcast(op.name(), &shape)?);
+        broadcast = [a.broadcast(&shape)?, b.broadcast(&shape)?];
+        [a, b] = broadcast.each_ref();
     }
     let out = out.expect(device, op, a.dtype(), a.shape())?;
 
@@ -50,14 +49,14 @@ fn binary<'a>(
     unsafe {
         call.library(
             || Launcher::Binary(kind, [out.layout().len()]),
-            &[&a, &b, &out],
+            &[a, b, out],
         )?
-        .builtin(Kernel::Binary(kind), [Some(&out), Some(&a), Some(&b)])?;
+        .builtin(Kernel::Binary(kind), [Some(out), Some(a), Some(b)])?;
     }
     if kind != Binary::Swiglu {
         return call.finish();
     }
-    call.composed(|device| out.copy_from(device, op, &widened(device, a)?.silu()?.mul(b)?.view()))
+    call.composed(|device| out.copy_from(device, op, &widened(device, *a)?.silu()?.mul(b)?.view()))
 }
 
 macro_rules! unary_ops {

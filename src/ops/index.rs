@@ -27,10 +27,10 @@ fn take(
     a: View<'_>,
     indices: View<'_>,
     axis: isize,
-    out: Output<'_>,
+    mut out: Output<'_>,
 ) -> Result<Dispatch> {
     let op = Op::Gather;
-    let indices = index(op, "indices", indices)?;
+    index(op, "indices", &indices)?;
     let (shape, axis) = (a.layout().shape, axis_index(op.name(), axis, a.shape())?);
     let quantised = a.dtype().quant().is_some();
     ensure!(
@@ -40,7 +40,7 @@ fn take(
         a.dtype()
     );
     let dtype = if quantised { DType::F32 } else { a.dtype() };
-    let out = out.expect(
+    let out = *out.expect(
         device,
         op,
         dtype,
@@ -78,8 +78,10 @@ pub fn scatter_add<'a>(
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
     let op = Op::ScatterAdd;
-    let (a, out) = out.into().with_input(op, "a", a.into())?;
-    let (indices, b) = (index(op, "indices", indices)?, float(op, "b", b)?);
+    let (mut a, indices, b, mut out) = (a.into(), indices.into(), b.into(), out.into());
+    let a = *out.input(op, "a", &mut a)?;
+    index(op, "indices", &indices)?;
+    float(op, "b", &b)?;
     let ([_, dim], [count]) = (
         dims(op, "a", &a, "[N, D]")?,
         dims(op, "indices", &indices, "[M]")?,
@@ -98,7 +100,7 @@ pub fn scatter_add<'a>(
         "{count} indices point into {:?}, which has no rows",
         a.shape()
     );
-    let out = out.expect(device, op, a.dtype(), a.shape())?;
+    let out = *out.expect(device, op, a.dtype(), a.shape())?;
 
     let add = |device: &Device, op| {
         let mut wide = (out.dtype() != DType::F32)

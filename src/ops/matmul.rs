@@ -22,10 +22,10 @@ pub fn matmul<'a>(
     batched(device, a.into(), b.into(), out.into())
 }
 
-fn batched(device: &Device, a: View<'_>, b: View<'_>, out: Output<'_>) -> Result<Dispatch> {
+fn batched(device: &Device, a: View<'_>, b: View<'_>, mut out: Output<'_>) -> Result<Dispatch> {
     let op = Op::Matmul;
-    let a = float(op, "a", a)?;
-    let b = has_dtype(op, "b", b, b.dtype() == a.dtype(), a.dtype().name())?;
+    float(op, "a", &a)?;
+    has_dtype(op, "b", &b, b.dtype() == a.dtype(), a.dtype().name())?;
     let (a_shape, b_shape) = (a.shape(), b.shape());
     let inner = b_shape.get(b_shape.len().saturating_sub(2));
     ensure!(
@@ -201,7 +201,7 @@ fn weight_dims(weight: &View<'_>) -> Result<[usize; 2]> {
     has_dtype(
         Op::Linear,
         "weight",
-        *weight,
+        weight,
         accepted,
         "f32, f16, bf16 or quantised",
     )?;
@@ -227,10 +227,10 @@ fn affine(
     a: View<'_>,
     weight: WeightRef<'_>,
     bias: Option<View<'_>>,
-    out: Output<'_>,
+    mut out: Output<'_>,
 ) -> Result<Dispatch> {
     let op = Op::Linear;
-    let a = float(op, "a", a)?;
+    float(op, "a", &a)?;
     let [n, k] = weight_dims(&weight.view)?;
     ensure!(
         op,
@@ -247,7 +247,7 @@ fn affine(
             bias.shape(),
             [n, k]
         );
-        float(op, "bias", bias)?;
+        float(op, "bias", &bias)?;
     }
     let last = a.shape().len() - 1;
     let m = a.shape()[..last].iter().product();
@@ -262,7 +262,7 @@ fn affine(
         repacked: weight.repacked,
     };
     read_as(device, a, &[m, k], |a| {
-        write_as(device, op, out, &[m, n], |out| {
+        write_as(device, op, *out, &[m, n], |out| {
             let mut call = Call::new(device, op);
             let views = [Some(&out), Some(&a), Some(&weight.view), bias.as_ref()];
             // SAFETY: the shapes are [M, N], [M, K], [N, K] and [N], with the dtypes checked above.

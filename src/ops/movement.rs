@@ -36,7 +36,7 @@ pub fn concat<'a>(
     for part in &parts[1..] {
         let accepted =
             part.dtype() == first.dtype() || part.dtype().is_float() && first.dtype().is_float();
-        has_dtype(op, "b", *part, accepted, first.dtype().name())?;
+        has_dtype(op, "b", part, accepted, first.dtype().name())?;
         let fits = part.shape().len() == shape.len()
             && (0..shape.len()).all(|i| i == index || part.shape()[i] == shape[i]);
         ensure!(
@@ -48,7 +48,7 @@ pub fn concat<'a>(
         );
         shape[index] = shape[index].saturating_add(part.shape()[index]);
     }
-    let out = out.into().expect(device, op, first.dtype(), &shape)?;
+    let out = *out.into().expect(device, op, first.dtype(), &shape)?;
 
     let join = |device: &Device, op| {
         let mut end = 0;
@@ -78,20 +78,20 @@ fn interleave(
     a: View<'_>,
     repeats: usize,
     axis: isize,
-    out: Output<'_>,
+    mut out: Output<'_>,
 ) -> Result<Dispatch> {
     let op = Op::RepeatInterleave;
     has_dtype(
         op,
         "a",
-        a,
+        &a,
         a.dtype().quant().is_none(),
         "a dtype that is not quantised",
     )?;
     let axis = axis_index(op.name(), axis, a.shape())?;
     let mut shape = a.layout().shape;
     shape[axis] = shape[axis].saturating_mul(repeats);
-    let out = out.expect(device, op, a.dtype(), &shape)?;
+    let out = *out.expect(device, op, a.dtype(), &shape)?;
 
     let (outer, len): (usize, _) = (shape[..axis].iter().product(), a.shape()[axis]);
     let (seq, dim) = match &shape[axis + 1..] {

@@ -9,7 +9,7 @@ use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
 
 /// Checks a vector with one value for each element of a row.
-fn per_element<'a>(op: Op, name: &'static str, vector: View<'a>, a: &View<'_>) -> Result<View<'a>> {
+fn per_element(op: Op, name: &'static str, vector: &View<'_>, a: &View<'_>) -> Result<()> {
     let fits = a.shape().last().is_some_and(|len| vector.shape() == [*len]);
     ensure!(
         op,
@@ -52,24 +52,26 @@ pub fn rms_norm<'a>(
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
     let op = Op::RmsNorm;
-    let (a, out) = out.into().with_input(op, "a", a.into())?;
-    let weight = per_element(op, "weight", weight.into(), &a)?;
+    let (mut a, mut out) = (a.into(), out.into());
+    let a = out.input(op, "a", &mut a)?;
+    let weight = weight.into();
+    per_element(op, "weight", &weight, a)?;
     let out = out.expect(device, op, a.dtype(), a.shape())?;
 
     let (mut call, kernel) = (Call::new(device, op), kernel(op, Norm::Rms, eps)?);
     // SAFETY: all are floats; `out` has `a`'s shape, and `weight` its last axis.
     unsafe {
         call.library(
-            || Launcher::RmsNorm(eps, rows_and_dim(&a)),
-            &[&a, &weight, &out],
+            || Launcher::RmsNorm(eps, rows_and_dim(a)),
+            &[a, &weight, out],
         )?
-        .builtin(kernel, [Some(&out), Some(&a), Some(&weight)])?;
+        .builtin(kernel, [Some(out), Some(a), Some(&weight)])?;
     }
     call.composed(|device| {
         out.copy_from(
             device,
             op,
-            &scaled(&widened(device, a)?, weight, eps)?.view(),
+            &scaled(&widened(device, *a)?, weight, eps)?.view(),
         )
     })
 }
@@ -87,27 +89,29 @@ pub fn add_rms_norm<'a>(
     sum: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
     let op = Op::AddRmsNorm;
-    let a = float(op, "a", a)?;
-    let (residual, sum) = sum.into().with_input(op, "residual", residual.into())?;
+    let (a, mut residual, mut out, mut sum) = (&a.into(), residual.into(), out.into(), sum.into());
+    float(op, "a", a)?;
+    let residual = sum.input(op, "residual", &mut residual)?;
     let residual = residual.with(residual.layout().broadcast(op.name(), a.shape())?);
-    let weight = per_element(op, "weight", weight.into(), &a)?;
-    let out = out.into().expect(device, op, a.dtype(), a.shape())?;
+    let weight = weight.into();
+    per_element(op, "weight", &weight, a)?;
+    let out = out.expect(device, op, a.dtype(), a.shape())?;
     let sum = sum.expect(device, op, a.dtype(), a.shape())?;
 
     let (mut call, kernel) = (Call::new(device, op), kernel(op, Norm::Rms, eps)?);
     let views = [
-        Some(&out),
-        Some(&a),
+        Some(out),
+        Some(a),
         Some(&weight),
         None,
         Some(&residual),
-        Some(&sum),
+        Some(sum),
     ];
     // SAFETY: all are floats of `a`'s shape, but for `weight`, which has its last axis.
     unsafe {
         call.library(
-            || Launcher::AddRmsNorm(eps, rows_and_dim(&a)),
-            &[&a, &residual, &weight, &out, &sum],
+            || Launcher::AddRmsNorm(eps, rows_and_dim(a)),
+            &[a, &residual, &weight, out, sum],
         )?
         .builtin(kernel, views)?;
     }
@@ -128,11 +132,12 @@ pub fn layer_norm<'a>(
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
     let op = Op::LayerNorm;
-    let (a, out) = out.into().with_input(op, "a", a.into())?;
-    let weight = per_element(op, "weight", weight.into(), &a)?;
-    let bias = bias
-        .map(|bias| per_element(op, "bias", bias, &a))
-        .transpose()?;
+    let (mut a, mut out) = (a.into(), out.into());
+    let a = out.input(op, "a", &mut a)?;
+    let weight = weight.into();
+    per_element(op, "weight", &weight, a)?;
+    bias.iter()
+        .try_for_each(|bias| per_element(op, "bias", bias, a))?;
     let out = out.expect(device, op, a.dtype(), a.shape())?;
 
     let mut call = Call::new(device, op);
@@ -140,11 +145,11 @@ pub fn layer_norm<'a>(
     unsafe {
         call.builtin(
             kernel(op, Norm::Layer, eps)?,
-            [Some(&out), Some(&a), Some(&weight), bias.as_ref()],
+            [Some(out), Some(a), Some(&weight), bias.as_ref()],
         )
     }?;
     call.composed(|device| {
-        let wide = widened(device, a)?;
+        let wide = widened(device, *a)?;
         let mut normed = scaled(&wide.sub(&wide.mean(-1, true)?)?, weight, eps)?;
         if let Some(bias) = bias {
             normed = normed.add(bias)?;

@@ -28,19 +28,22 @@ impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
 }
 
 /// Where a result goes: a [`ViewMut`] or a `&mut Tensor`.
-pub struct Output<'a>(Target<'a>);
-
-enum Target<'a> {
-    View(View<'a>),
-    Tensor(&'a mut Tensor),
-    /// Allocated once the op knows the shape.
-    New(&'a mut Option<Tensor>),
+pub struct Output<'a> {
+    /// Exactly one of the three is set.
+    view: Option<View<'a>>,
+    tensor: Option<&'a mut Tensor>,
+    /// Takes a tensor that is allocated once the op knows the shape.
+    slot: Option<&'a mut Option<Tensor>>,
 }
 
 impl<'a> From<ViewMut<'a>> for Output<'a> {
     #[inline]
     fn from(view: ViewMut<'a>) -> Self {
-        Self(Target::View(view.0))
+        Self {
+            view: Some(view.0),
+            tensor: None,
+            slot: None,
+        }
     }
 }
 
@@ -54,64 +57,55 @@ impl<'a> From<&'a mut ViewMut<'_>> for Output<'a> {
 impl<'a> From<&'a mut Tensor> for Output<'a> {
     #[inline]
     fn from(tensor: &'a mut Tensor) -> Self {
-        Self(Target::Tensor(tensor))
+        Self {
+            view: None,
+            tensor: Some(tensor),
+            slot: None,
+        }
     }
 }
 
 impl<'a> Output<'a> {
-    fn new(slot: &'a mut Option<Tensor>) -> Self {
-        Self(Target::New(slot))
-    }
-
     /// The dtype of an output that exists already.
     pub(super) fn dtype(&self) -> Option<DType> {
-        match &self.0 {
-            Target::View(view) => Some(view.dtype()),
-            Target::Tensor(tensor) => Some(tensor.dtype()),
-            Target::New(_) => None,
-        }
+        self.view
+            .map(|view| view.dtype())
+            .or(self.tensor.as_ref().map(|tensor| tensor.dtype()))
     }
 
     /// Resolves a float input that may be this output itself.
+    ///
+    /// This and [`expect`](Self::expect) lend their views: to move them costs a tiny op a third of its time.
     #[inline(always)]
-    pub(super) fn with_input(
-        self,
+    pub(super) fn input<'b>(
+        &mut self,
         op: Op,
         name: &'static str,
-        input: Input<'a>,
-    ) -> Result<(View<'a>, Self)> {
-        let (view, out) = match (input.0, self.0) {
-            (Some(view), out) => (view, out),
-            (None, Target::View(view)) => (view, Target::View(view)),
-            (None, Target::Tensor(tensor)) => {
-                let view = tensor.view_mut()?.0;
-                (view, Target::View(view))
-            }
-            (None, Target::New(_)) => {
-                unreachable!("only a tensor's methods allocate, and they pass `self`")
-            }
+        input: &'b mut Input<'a>,
+    ) -> Result<&'b View<'a>> {
+        let view = match &mut input.0 {
+            Some(view) => view,
+            in_place => in_place.insert(*self.existing()?),
         };
-        Ok((float(op, name, view)?, Self(out)))
+        float(op, name, view).map(|()| &*view)
     }
 
     /// The writable view of a result with this dtype and shape.
     #[inline(always)]
     pub(super) fn expect(
-        self,
+        &mut self,
         device: &Device,
         op: Op,
         dtype: DType,
         shape: &[usize],
-    ) -> Result<View<'a>> {
-        let out = match self.0 {
-            Target::New(slot) => {
-                return Ok(slot
-                    .insert(Tensor::alloc(device, dtype, shape, false)?)
-                    .fresh_mut());
-            }
-            Target::Tensor(tensor) => tensor.view_mut()?.0,
-            Target::View(view) => view,
-        };
+    ) -> Result<&View<'a>> {
+        if let Some(slot) = self.slot.take() {
+            return Ok(self.view.insert(
+                slot.insert(Tensor::alloc(device, dtype, shape, false)?)
+                    .fresh_mut(),
+            ));
+        }
+        let out = self.existing()?;
         has_dtype(op, "out", out, out.dtype() == dtype, dtype.name())?;
         ensure!(
             op,
@@ -120,6 +114,16 @@ impl<'a> Output<'a> {
             out.shape()
         );
         Ok(out)
+    }
+
+    fn existing(&mut self) -> Result<&View<'a>> {
+        if let Some(tensor) = self.tensor.take() {
+            self.view = Some(tensor.view_mut()?.0);
+        }
+        Ok(self
+            .view
+            .as_ref()
+            .expect("only a tensor's methods allocate, and they do not work in place"))
     }
 }
 
@@ -134,15 +138,15 @@ macro_rules! ensure {
 pub(super) use ensure;
 
 #[inline(always)]
-pub(super) fn has_dtype<'a>(
+pub(super) fn has_dtype(
     op: Op,
     operand: &'static str,
-    view: View<'a>,
+    view: &View<'_>,
     accepted: bool,
     expected: &'static str,
-) -> Result<View<'a>> {
+) -> Result<()> {
     if accepted {
-        Ok(view)
+        Ok(())
     } else {
         Err(Error::DType {
             op: op.name(),
@@ -154,14 +158,11 @@ pub(super) fn has_dtype<'a>(
 }
 
 #[inline(always)]
-pub(super) fn float<'a>(op: Op, name: &'static str, view: impl Into<View<'a>>) -> Result<View<'a>> {
-    let view = view.into();
+pub(super) fn float(op: Op, name: &'static str, view: &View<'_>) -> Result<()> {
     has_dtype(op, name, view, view.dtype().is_float(), "f32, f16 or bf16")
 }
 
-#[inline]
-pub(super) fn index<'a>(op: Op, name: &'static str, view: impl Into<View<'a>>) -> Result<View<'a>> {
-    let view = view.into();
+pub(super) fn index(op: Op, name: &'static str, view: &View<'_>) -> Result<()> {
     has_dtype(op, name, view, view.dtype().is_index(), "i32 or i64")
 }
 
@@ -184,10 +185,15 @@ pub(super) fn dims<const RANK: usize>(
 #[inline(always)]
 pub(super) fn allocate(op: impl FnOnce(Output<'_>) -> Result<Dispatch>) -> Result<Tensor> {
     let mut slot = None;
-    let dispatch = op(Output::new(&mut slot))?;
-    let mut tensor = slot.expect("an op that succeeds has asked for its output");
-    tensor.dispatch = Some(dispatch);
-    Ok(tensor)
+    let dispatch = op(Output {
+        view: None,
+        tensor: None,
+        slot: Some(&mut slot),
+    })?;
+    if let Some(tensor) = &mut slot {
+        tensor.dispatch = Some(dispatch);
+    }
+    Ok(slot.expect("an op that succeeds has asked for its output"))
 }
 
 /// Lends `view` in another shape, through a copy if its strides do not allow that.

@@ -45,7 +45,7 @@ impl<'a> Position<'a> {
                     "`position` must be one value, but is {:?}",
                     view.shape()
                 );
-                index(op, "position", view)?;
+                index(op, "position", &view)?;
                 0
             }
         };

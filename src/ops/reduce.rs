@@ -25,10 +25,11 @@ fn reduce(
     a: View<'_>,
     axis: isize,
     keepdim: bool,
-    out: Output<'_>,
+    mut out: Output<'_>,
 ) -> Result<Dispatch> {
     let keepdim = keepdim && !a.shape().is_empty();
-    let a = with_axis(float(op, "a", a)?)?;
+    float(op, "a", &a)?;
+    let a = with_axis(a)?;
     let axis = axis_index(op.name(), axis, a.shape())?;
     let has_identity = matches!(kind, Reduce::Sum | Reduce::Mean);
     ensure!(
@@ -99,8 +100,9 @@ pub fn softmax<'a>(
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
     let op = Op::Softmax;
-    let (a, out) = out.into().with_input(op, "a", a.into())?;
-    let out = with_axis(out.expect(device, op, a.dtype(), a.shape())?)?;
+    let (mut a, mut out) = (a.into(), out.into());
+    let a = *out.input(op, "a", &mut a)?;
+    let out = with_axis(*out.expect(device, op, a.dtype(), a.shape())?)?;
     let a = with_axis(a)?;
     let (shape, index) = (a.shape(), axis_index(op.name(), axis, a.shape())?);
     let sizes = || {

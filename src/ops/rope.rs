@@ -61,14 +61,20 @@ pub fn rope<'a>(
 
 fn rotate<'a>(
     device: &Device,
-    a: Input<'a>,
+    mut a: Input<'a>,
     tables: Rope<'a>,
-    out: Output<'a>,
+    mut out: Output<'a>,
 ) -> Result<Dispatch> {
     let op = Op::Rope;
-    let (a, out) = out.with_input(op, "a", a)?;
-    let (mut cos, mut sin) = (float(op, "cos", tables.cos)?, float(op, "sin", tables.sin)?);
-    let [batch, heads, seq, dim] = dims(op, "a", &a, "[B, H, S, D]")?;
+    let (
+        a,
+        Rope {
+            mut cos, mut sin, ..
+        },
+    ) = (out.input(op, "a", &mut a)?, tables);
+    float(op, "cos", &cos)?;
+    float(op, "sin", &sin)?;
+    let [batch, heads, seq, dim] = dims(op, "a", a, "[B, H, S, D]")?;
     let [rows, half] = dims(op, "cos", &cos, "[S, R/2]")?;
     ensure!(
         op,
@@ -117,17 +123,17 @@ fn rotate<'a>(
     // SAFETY: all are floats; the tables have one shape, at most D/2 columns, and S rows unless
     // the kernel is to check a position.
     unsafe {
-        call.library(|| Launcher::Rope(sizes()), &[&a, &cos, &sin, &out])?
+        call.library(|| Launcher::Rope(sizes()), &[a, &cos, &sin, out])?
             .builtin(
                 Kernel::Rope { interleaved },
-                [Some(&out), Some(&a), Some(&cos), Some(&sin), position],
+                [Some(out), Some(a), Some(&cos), Some(&sin), position],
             )?;
     }
     call.composed(|device| {
         let rows = count_from(device, op, position, seq, rows)?.cast(DType::I64)?;
         let [cos, sin] =
             [cos, sin].map(|table| allocate(|out| super::gather(device, table, &rows, 0, out)));
-        let (cos, sin, wide) = (cos?, sin?, widened(device, a)?);
+        let (cos, sin, wide) = (cos?, sin?, widened(device, *a)?);
         let (x, y) = (
             member(wide.view(), 0, half, interleaved)?,
             member(wide.view(), 1, half, interleaved)?,
@@ -138,7 +144,7 @@ fn rotate<'a>(
             x.mul(&sin)?.add(&y.mul(&cos)?)?,
         ];
         for (which, values) in turned.iter().enumerate() {
-            member(out, which, half, interleaved)?.copy_from(device, op, &values.view())?;
+            member(*out, which, half, interleaved)?.copy_from(device, op, &values.view())?;
         }
         out.narrow(3, 2 * half..dim)?
             .copy_from(device, op, &wide.view().narrow(3, 2 * half..dim)?)

@@ -17,7 +17,7 @@ impl Cpu {
     pub(super) unsafe fn copy(&self, out: &Operand, a: &Operand) -> Result<()> {
         // SAFETY: both have one shape, and `convert_rows` takes every pair of dtypes that ops allow.
         unsafe {
-            let kernel = |rows, count, len| self.convert_rows(rows, count, len);
+            let kernel = |rows: &_, count, len| self.convert_rows(*rows, count, len);
             if out.dtype.quant().is_some() || a.dtype.quant().is_some() {
                 return self.map_pieces(
                     [out, a],
@@ -142,10 +142,21 @@ impl Cpu {
                 out
             };
             macro_rules! casts {
+                // The same as `as`, in a form that the compiler can vectorise.
+                (@cast F32 $from:ty => $to:ty) => {
+                    |value: f32| {
+                        let (fits, low) = (value.abs() < -(<$to>::MIN as f32), value < 0.0);
+                        let whole: $to = if fits { value } else { 0.0 }.to_int_unchecked();
+                        if fits || value.is_nan() { whole } else if low { <$to>::MIN } else { <$to>::MAX }
+                    }
+                };
+                (@cast $from_dtype:ident $from:ty => $to:ty) => {
+                    |value: $from| value as $to
+                };
                 ($($from_dtype:ident $from:ty => $to_dtype:ident $to:ty,)*) => {
                     match (a.dtype, to.dtype) {
                         $((DType::$from_dtype, DType::$to_dtype) => {
-                            on_isa!(self.features, |S| cast_row(to, a, len, |value: $from| value as $to))
+                            on_isa!(self.features, |S| cast_row(to, a, len, casts!(@cast $from_dtype $from => $to)))
                         })*
                         (from, to) => unreachable!("no op casts {from} to {to}"),
                     }

@@ -71,7 +71,7 @@ macro_rules! kernels {
     ($cpu:ident, $operands:expr, $walk:ident, match $value:ident { $($kind:path => $cycles:literal, |$($x:ident),*| $formula:expr;)* }) => {
         match $value {
             $($kind => $cpu.elementwise($operands, $cycles, &|rows, count, len| {
-                on_isa!($cpu.features, |S| $walk::<S>(rows, count, len, #[inline(always)] |$($x),*| $formula));
+                on_isa!($cpu.features, |S| $walk::<S>(*rows, count, len, #[inline(always)] |$($x),*| $formula));
                 Ok(())
             }),)*
         }

@@ -96,7 +96,7 @@ impl<const N: usize> Grid<N> {
 
 /// Works on `count` rows of `len` elements.
 pub(super) type RowKernel<'a, const N: usize> =
-    &'a (dyn Fn([Rows; N], usize, usize) -> Result<()> + Sync);
+    &'a (dyn Fn(&[Rows; N], usize, usize) -> Result<()> + Sync);
 
 impl Cpu {
     /// Runs `kernel` on whole rows along the last axis. `cycles` is its cost for 32 elements.
@@ -111,7 +111,7 @@ impl Cpu {
             operands[0].shape().last().copied().unwrap_or(1),
         );
         self.for_each(grid.len(), cycles * (1 + len / WIDE), |range| {
-            grid.walk(range, |rows, count| kernel(rows, count, len))
+            grid.walk(range, |rows, count| kernel(&rows, count, len))
         })
     }
 
@@ -129,11 +129,11 @@ impl Cpu {
                 .iter()
                 .all(|operand| operand.layout.is_contiguous())
         {
-            return kernel(
-                operands.map(|operand| Rows::new(operand.address(), operand.dtype, 0, 1)),
-                1,
-                len,
-            );
+            let mut rows = [Rows::floats(std::ptr::null_mut(), 0); N];
+            for i in 0..N {
+                rows[i] = Rows::new(operands[i].address(), operands[i].dtype, 0, 1);
+            }
+            return kernel(&rows, 1, len);
         }
         self.map_pieces(in_memory_order(operands).each_ref(), cycles, kernel)
     }
@@ -156,7 +156,7 @@ impl Cpu {
                 let count = range.len().min(pieces - first);
                 let start = first * PIECE;
                 kernel(
-                    grid.at(row).map(|rows| rows.column(start)),
+                    &grid.at(row).map(|rows| rows.column(start)),
                     1,
                     (count * PIECE).min(len - start),
                 )?;

@@ -29,7 +29,7 @@ impl Cpu {
                 |out, a, len| on_isa!(self.features, |S| normalise::<S>(affine, out, a, len));
             let (Some(residual), Some(sum)) = (args.get(4), args.get(5)) else {
                 let (operands, _copies) = self.with_adjacent_rows([&args[0], &args[1]])?;
-                return self.map_rows(operands.each_ref(), 8, &|[out, a], count, len| {
+                return self.map_rows(operands.each_ref(), 8, &|&[out, a], count, len| {
                     (0..count).for_each(|row| normalise(out.row(row), a.row(row), len));
                     Ok(())
                 });

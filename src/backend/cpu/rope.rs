@@ -39,7 +39,7 @@ impl Cpu {
             self.map_rows(operands.each_ref(), 6, &|rows, count, len| {
                 on_isa!(self.features, |S| rotate::<S>(
                     interleaved,
-                    rows,
+                    *rows,
                     count,
                     half
                 ));

@@ -90,7 +90,7 @@ impl Span {
 
 impl Rows {
     /// `row_stride` and `step` count elements.
-    #[inline]
+    #[inline(always)]
     pub fn new(start: *mut u8, dtype: DType, row_stride: usize, step: usize) -> Self {
         let kind = match (dtype, step) {
             (DType::F32, 1) => Kind::F32,

@@ -28,7 +28,7 @@ impl Cpu {
                 });
             }
             let (operands, _copies) = self.with_adjacent_rows([out, a])?;
-            self.map_rows(operands.each_ref(), 16, &|[out, a], count, len| {
+            self.map_rows(operands.each_ref(), 16, &|&[out, a], count, len| {
                 // The powers wait for their sum in f32, which the output may be itself.
                 let scratch = (out.kind != Kind::F32)
                     .then(|| Scratch::new(4 * len))

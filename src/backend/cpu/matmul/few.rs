@@ -46,74 +46,74 @@ impl Dots {
             .div_ceil(self.matrix.row_bytes.max(1))
             .next_multiple_of(4)
             * self.matrix.row_bytes;
-        for first in (0..self.rows).step_by(4) {
-            let mut done = 0;
+        // Each pass over a band of the matrix takes some of the few rows, while the band stays cached.
+        let height = (2 * AHEAD_BYTES / self.matrix.row_bytes.max(1) / 4 * 4).max(4);
+        for first in (0..self.rows).step_by(height) {
+            let (band, mut done) = (first..self.rows.min(first + height), 0);
             while done < self.few_rows {
-                // SAFETY: no tile is taller than the rows that are left, but for a last one that repeats.
+                // SAFETY: the band lies within the matrix.
                 done += unsafe {
                     match self.few_rows - done {
-                        2.. if S::ROOMY => self.tile::<S, PAIRS, 4>(first, done, ahead),
-                        _ => self.tile::<S, PAIRS, 1>(first, done, ahead),
+                        3.. if S::ROOMY => {
+                            self.pass::<S, PAIRS, 4>(band.start, band.end, done, ahead)
+                        }
+                        2 if S::ROOMY => {
+                            self.pass::<S, PAIRS, 2>(band.start, band.end, done, ahead)
+                        }
+                        _ => self.pass::<S, PAIRS, 1>(band.start, band.end, done, ahead),
                     }
                 };
             }
         }
     }
 
-    /// Four rows of the matrix by `FEW` rows. Rows past an end repeat the last.
+    /// Four rows of the matrix at a time, by `FEW` rows. Rows past an end repeat the last.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const PAIRS: bool, const FEW: usize>(
+    unsafe fn pass<S: Simd, const PAIRS: bool, const FEW: usize>(
         self,
-        first: usize,
+        start: usize,
+        end: usize,
         first_few: usize,
         ahead: usize,
     ) -> usize {
-        let (word, size) = (
-            if PAIRS { Word::Bf16Pair } else { Word::F32 },
-            if self.matrix.kind == Kind::F32 { 4 } else { 2 },
-        );
-        let (mut rows, mut few, mut next) = ([self.matrix; 4], [self.few.start; FEW], [0; 4]);
-        let passes = self.few_rows.div_ceil(if S::ROOMY { 4 } else { 1 }).min(4);
-        for j in 0..4 {
-            // Each pass over these rows asks for its share of the next, so that memory never rests.
-            next[j] =
-                if [0, 0, j & 1, j.min(2), j][passes] == first_few / if S::ROOMY { 4 } else { 1 } {
-                    ahead
-                } else {
-                    0
-                };
-            rows[j] = self.matrix.row((first + j).min(self.rows - 1));
-        }
+        let word = if PAIRS { Word::Bf16Pair } else { Word::F32 };
+        let size = if self.matrix.kind == Kind::F32 { 4 } else { 2 };
+        let (mut few, mut out) = ([self.few.start; FEW], [self.out.start; FEW]);
         for i in 0..FEW {
-            few[i] = self
-                .few
-                .start
-                .wrapping_add((first_few + i).min(self.few_rows - 1) * self.few.row_bytes);
+            let row = (first_few + i).min(self.few_rows - 1);
+            (few[i], out[i]) = (
+                self.few.start.wrapping_add(row * self.few.row_bytes),
+                self.out.row(row).start,
+            );
         }
-        let mut sums = [[S::zero(); 4]; FEW];
-        // SAFETY: all rows have `len` values, and the staged ones zeros up to a whole span.
-        unsafe {
-            each_span!(self.len, |span| for j in 0..4 {
-                for line in 0..size * WIDE / VECTOR {
-                    prefetch(
-                        rows[j]
-                            .start
-                            .wrapping_add(size * span.at + line * VECTOR + next[j]),
-                    );
-                }
-                let words = load_words::<S>(word, rows[j], span);
-                for half in 0..if PAIRS { 1 } else { 2 } {
-                    for i in 0..FEW {
-                        let other = S::load(few[i].add(4 * word.steps(span.at) + half * VECTOR));
-                        sums[i][j] = multiply_add::<S, PAIRS>(sums[i][j], words[half], other);
+        let last = self.matrix.row(end - 1).start;
+        for first in (start..end).step_by(4) {
+            let mut rows = [self.matrix.row(first); 4];
+            for j in 1..4 {
+                rows[j].start = last.min(rows[j].row(j).start);
+            }
+            let mut sums = [[S::zero(); 4]; FEW];
+            // SAFETY: all rows have `len` values, and the staged ones zeros up to a whole span.
+            unsafe {
+                each_span!(self.len, |span| for j in 0..4 {
+                    for line in 0..size * WIDE / VECTOR {
+                        prefetch(
+                            rows[j]
+                                .start
+                                .wrapping_add(size * span.at + line * VECTOR + ahead),
+                        );
                     }
-                }
-            });
-            for i in 0..FEW {
-                if first_few + i < self.few_rows {
-                    self.out
-                        .row(first_few + i)
-                        .start
+                    let words = load_words::<S>(word, rows[j], span);
+                    for half in 0..if PAIRS { 1 } else { 2 } {
+                        for i in 0..FEW {
+                            let other =
+                                S::load(few[i].add(4 * word.steps(span.at) + half * VECTOR));
+                            sums[i][j] = multiply_add::<S, PAIRS>(sums[i][j], words[half], other);
+                        }
+                    }
+                });
+                for i in 0..FEW {
+                    out[i]
                         .add(4 * first)
                         .cast::<[f32; 4]>()
                         .write(S::sums(sums[i]));

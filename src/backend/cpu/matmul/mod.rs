@@ -16,8 +16,9 @@ use super::{Cpu, Isa};
 use crate::Result;
 use crate::backend::Operand;
 
-/// Up to this many rows, dot products beat tiles whose lanes would be half empty.
-const FEW: usize = 8;
+/// Up to this many rows, dot products beat tiles whose lanes would be mostly empty.
+/// Three times as many are worth it where tiles would have to copy the large operand.
+const FEW: usize = 4;
 /// What a thread aims to keep packed from one task to the next: its share of the last-level cache.
 const PACKED_BYTES: usize = 2 << 20;
 
@@ -55,7 +56,7 @@ impl Cpu {
                 ..firsts[i]
             });
             // `b` as it usually comes to `matmul` packs without a transposition, which is worth more rows.
-            let packs_b = if b.is_dense() || m <= FEW {
+            let packs_b = if b.is_dense() || m <= 3 * FEW {
                 n < m
             } else {
                 n < 4 * m
@@ -84,7 +85,8 @@ impl Cpu {
             };
             // SAFETY: the problem describes one matrix of each operand.
             unsafe {
-                if problem.y_rows <= FEW || k == 0 {
+                let few = if problem.x.is_dense() { FEW } else { 3 * FEW };
+                if problem.y_rows <= few || k == 0 {
                     cpu.few_rows(problem)
                 } else {
                     cpu.tiled(problem)
@@ -229,7 +231,12 @@ impl Cpu {
         } else {
             (96, 256)
         };
-        let narrowness = (128 / y_rows.next_multiple_of(LANES)).max(1);
+        // Fewer lanes leave room for longer slices, unless the slice of `x` is copied too.
+        let narrowness = if x.is_dense() {
+            (128 / y_rows.next_multiple_of(LANES)).max(1)
+        } else {
+            1
+        };
         let slice = even_pieces(
             len,
             most_steps * narrowness * 4 / word.dtype().block_bytes(),

@@ -10,7 +10,7 @@ use super::activations::Record;
 use super::decode::scales;
 use super::panel::{CHUNK, STEP, Shape, code_bits};
 use crate::backend::cpu::matmul::tile::Strips;
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, prefetch, prefetch_far};
+use crate::backend::cpu::simd::{LANES, Simd, VECTOR, prefetch};
 use crate::data::Quant;
 use crate::data::blocks::BlockSpec;
 
@@ -30,8 +30,8 @@ const AHEAD_BYTES: usize = 4096;
 pub(super) struct Lookahead {
     pub next: *const u8,
     pub end: *const u8,
-    /// For each step of a tile.
-    pub lines: usize,
+    /// For each step that is decoded, and for each step of a tile.
+    pub lines: [usize; 2],
 }
 
 impl Lookahead {
@@ -39,7 +39,7 @@ impl Lookahead {
     fn advance(&mut self, lines: usize) {
         let stop = self.end.min(self.next.wrapping_add(lines * VECTOR));
         while self.next < stop {
-            prefetch_far(self.next);
+            prefetch(self.next);
             self.next = self.next.wrapping_add(VECTOR);
         }
     }
@@ -173,7 +173,7 @@ pub(super) unsafe fn decode_chunk<S: Simd, const F: usize>(
     for index in 0..len / spec.len {
         let block = shape.block(chunk, len, index);
         for step in 0..steps {
-            ahead.advance(spec.bytes / steps / 12);
+            ahead.advance(ahead.lines[0]);
             // SAFETY: `decoded` has room for a chunk of `width` panels.
             unsafe {
                 let to = decoded
@@ -222,7 +222,7 @@ pub(super) unsafe fn multiply_tiles<S: Simd, const F: usize, const WIDTH: usize>
                             .wrapping_add(2048 + line * VECTOR),
                     );
                 }
-                ahead.advance(ahead.lines);
+                ahead.advance(ahead.lines[1]);
                 let vector = |panel: usize, index: usize| {
                     decoded.add(((step * WIDTH + panel) * vectors + index) * VECTOR)
                 };

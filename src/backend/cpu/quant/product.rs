@@ -259,9 +259,9 @@ impl Cpu {
                         problem.panel(first + width),
                         problem.panel(first + 2 * width),
                     );
-                    let lines = (width * format.block_bytes() * STEP / format.block_len() * LANES
-                        / VECTOR)
-                        .div_ceil(tiles);
+                    let step_lines = (shape.panel_bytes(CHUNK) / VECTOR).div_ceil(CHUNK / STEP);
+                    let decoding = step_lines / (1 + tiles);
+                    let lines = [decoding, ((step_lines - decoding) * width).div_ceil(tiles)];
                     let mut ahead = Lookahead { next, end, lines };
                     // SAFETY: panels past the end repeat the last, and the rest is clipped to the problem.
                     unsafe {
