@@ -4,11 +4,7 @@ use super::pack::load_words;
 use super::tile::{Word, Words, multiply_add};
 use crate::backend::cpu::isa::Features;
 use crate::backend::cpu::rows::{Kind, Rows, each_span};
-use crate::backend::cpu::simd::{Simd, VECTOR, WIDE, Wide, on_bf16, on_isa, prefetch};
-
-/// How far ahead of its reads a kernel asks for memory. The processor's own prefetcher stops at
-/// each page, and mapped files have small pages.
-const AHEAD_BYTES: usize = 8192;
+use crate::backend::cpu::simd::{AHEAD_BYTES, Simd, VECTOR, WIDE, Wide, on_bf16, on_isa, prefetch};
 
 /// `out[i][j] = Σ few[i][l] * matrix[j][l]`
 #[derive(Clone, Copy)]
@@ -87,6 +83,11 @@ impl Dots {
             );
         }
         let last = self.matrix.row(end - 1).start;
+        // Memory is fastest when it is asked for in one stream, which adjacent rows allow.
+        let (apart, pace) = match self.matrix.row_bytes == size * self.len {
+            true => (size * WIDE, 4 * size),
+            false => (self.matrix.row_bytes, size),
+        };
         for first in (start..end).step_by(4) {
             let mut rows = [self.matrix.row(first); 4];
             for j in 1..4 {
@@ -98,9 +99,9 @@ impl Dots {
                 each_span!(self.len, |span| for j in 0..4 {
                     for line in 0..size * WIDE / VECTOR {
                         prefetch(
-                            rows[j]
+                            rows[0]
                                 .start
-                                .wrapping_add(size * span.at + line * VECTOR + ahead),
+                                .wrapping_add(ahead + j * apart + pace * span.at + line * VECTOR),
                         );
                     }
                     let words = load_words::<S>(word, rows[j], span);
@@ -181,11 +182,18 @@ impl Blend {
                 .cast::<f32>()
                 .wrapping_add(first);
         }
+        let (apart, pace) = match matrix.row_bytes == size * self.width {
+            true => (size * WIDE, rows * size),
+            false => (matrix.row_bytes, size),
+        };
         // SAFETY: the band lies within the matrix, and `out` has whole spans.
         each_span!(self.width, |span| unsafe {
             let mut sums = [Wide::<S>::splat(0.0); FEW];
             for l in 0..rows {
-                let next = matrix.row(l + 2 * rows).start.wrapping_add(size * span.at);
+                let next = matrix
+                    .row(2 * rows)
+                    .start
+                    .wrapping_add(l * apart + pace * span.at);
                 prefetch(next);
                 if matrix.kind == Kind::F32 {
                     prefetch(next.wrapping_add(VECTOR));

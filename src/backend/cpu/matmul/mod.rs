@@ -11,7 +11,7 @@ use tile::{Carry, Product, Strips, TILE_ROWS, Word};
 use super::grid::Grid;
 use super::memory::Scratch;
 use super::rows::{Rows, each_span};
-use super::simd::{LANES, WIDE, on_isa};
+use super::simd::{LANES, WIDE, on_isa, prefetch_head};
 use super::{Cpu, Isa};
 use crate::Result;
 use crate::backend::Operand;
@@ -144,6 +144,16 @@ impl Cpu {
         self.spread(x_rows.div_ceil(unit), cycles, |claims| {
             let (_scratch, [staged, sums]) =
                 Scratch::areas([y_rows * pack::staged_row_bytes(len), 4 * y_rows * most])?;
+            let pieces = claims.flat_map(|units| {
+                let end = x_rows.min(units.end * unit);
+                (units.start * unit..end)
+                    .step_by(most)
+                    .map(move |first| (first, most.min(end - first)))
+            });
+            let mut pieces = pieces.peekable();
+            if let Some((first, count)) = pieces.peek() {
+                prefetch_head(x.row(*first).start, count * len * x.dtype.block_bytes());
+            }
             // SAFETY: `y` has these sizes, and `staged` room for them.
             let few =
                 unsafe { pack::stage_rows(self.features, word, problem.y, y_rows, len, staged) };
@@ -151,12 +161,6 @@ impl Cpu {
                 Rows::floats(staged, few.row_bytes / 4),
                 Rows::floats(sums, most),
             );
-            let pieces = claims.flat_map(|units| {
-                let end = x_rows.min(units.end * unit);
-                (units.start * unit..end)
-                    .step_by(most)
-                    .map(move |first| (first, most.min(end - first)))
-            });
             for (first, count) in pieces {
                 let matrix = x.row(first);
                 // SAFETY: `matrix` has `count` rows from here, and `sums` room for their results.

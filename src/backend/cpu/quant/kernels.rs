@@ -10,7 +10,7 @@ use super::activations::Record;
 use super::decode::scales;
 use super::panel::{CHUNK, STEP, Shape, code_bits};
 use crate::backend::cpu::matmul::tile::Strips;
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, prefetch};
+use crate::backend::cpu::simd::{AHEAD_BYTES, LANES, Simd, VECTOR, prefetch};
 use crate::data::Quant;
 use crate::data::blocks::BlockSpec;
 
@@ -21,8 +21,6 @@ pub(super) const PANELS: usize = 3;
 const QUADS: usize = STEP / 4;
 /// The bytes of a panel's decoded chunk: for each step its codes, and each group's scale and offset.
 pub(super) const DECODED_BYTES: usize = CHUNK / STEP * (QUADS + 4) * VECTOR;
-/// How far ahead of its reads the one-row kernel asks for memory.
-const AHEAD_BYTES: usize = 4096;
 
 /// Asks for the weights that come next, a few lines with each step. Asked for in bursts, memory
 /// would stall the arithmetic, and then stand idle while that catches up.

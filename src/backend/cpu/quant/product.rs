@@ -15,7 +15,7 @@ use crate::backend::cpu::matmul::pack::store_rows;
 use crate::backend::cpu::matmul::tile::Strips;
 use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::rows::Rows;
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_int8};
+use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_int8, prefetch_head};
 use crate::backend::cpu::{Cpu, Isa};
 use crate::data::Quant;
 
@@ -166,6 +166,13 @@ impl Cpu {
                         .step_by(GROUP)
                         .map(move |first| first..panels.end.min(first + GROUP))
                 });
+                let mut groups = groups.peekable();
+                if let Some(panels) = groups.peek() {
+                    prefetch_head(
+                        problem.panel(panels.start),
+                        shape.panel_bytes(k) * panels.len(),
+                    );
+                }
                 // SAFETY: every panel and chunk is clipped to the problem.
                 unsafe {
                     self.quantize_activations(problem, 0..1, 1, records);

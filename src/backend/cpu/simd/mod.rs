@@ -250,6 +250,17 @@ pub(super) fn prefetch(line: *const u8) {
     prefetch_to::<1>(line);
 }
 
+/// How far ahead of its reads a kernel that is bound by memory asks for it. The processor's own
+/// prefetcher stops at each page, and mapped files have small pages.
+pub(super) const AHEAD_BYTES: usize = 6144;
+
+/// Opens a stream: asks for what its own prefetches, [`AHEAD_BYTES`] further on, will leave out.
+pub(super) fn prefetch_head(start: *const u8, len_bytes: usize) {
+    for line in (0..len_bytes.min(AHEAD_BYTES)).step_by(VECTOR) {
+        prefetch(start.wrapping_add(line));
+    }
+}
+
 /// Like [`prefetch`], for a line that the first-level cache could not keep until its use.
 #[inline(always)]
 pub(super) fn prefetch_far(line: *const u8) {
