@@ -99,25 +99,19 @@ fn host_tests() -> Command {
 
 fn arm64(toolchain: &Toolchain) -> Result<()> {
     // Emulated pointer authentication is slow, and no test needs it.
-    let newest = [
-        "--lib",
-        "--test=loader",
-        "--test=routes",
-        "--test=ops",
-        "--",
-    ];
+    let newest = ["--test=loader", "--test=routes", "--test=ops", "--"];
     test(
         arm64_tests(toolchain, "max,pauth=off")
             .args(newest)
             .args(HOST_ONLY),
     )?;
-    test(arm64_tests(toolchain, "cortex-a53").args(["--lib", "--test=ops"]))
+    test(arm64_tests(toolchain, "cortex-a53").arg("--test=ops"))
 }
 
 fn old_x86() -> Result<()> {
     let mut cargo = host_tests();
     cargo.env(variable(LINUX_X86_64, "RUNNER"), "qemu-x86_64 -cpu Nehalem");
-    test(cargo.args(["--lib", "--test=ops"]))
+    test(cargo.arg("--test=ops"))
 }
 
 fn macos(toolchain: &Toolchain) -> Result<()> {
