@@ -1,5 +1,6 @@
 //! The project's chores: `cargo xtask --help` lists them.
 
+mod bench;
 mod cpu_library;
 mod cross;
 mod fuzz;
@@ -49,6 +50,10 @@ enum Task {
         #[arg(long, default_value_t = 600)]
         seconds: u32,
     },
+    /// Time ops and a model beside PyTorch, ONNX Runtime and llama.cpp, and write docs/performance.md.
+    Bench(bench::Arguments),
+    /// Check the quantised formats against the gguf package and native ggml.
+    CheckQuant(bench::QuantArguments),
     /// Time the loader beside libloading, libffi and cudarc.
     BenchLoader {
         /// Run only these parts.
@@ -83,6 +88,8 @@ fn main() -> Result<()> {
         Task::Header => cpu_library::write_header(),
         Task::Cross { checks } => cross::run_checks(&checks),
         Task::Fuzz { seconds } => fuzz::run_for(seconds),
+        Task::Bench(arguments) => bench::bench(&arguments),
+        Task::CheckQuant(arguments) => bench::check_quant(&arguments),
         Task::BenchLoader { parts } => {
             shell::apt(&["libffi-dev"])?;
             let package = [

@@ -4,7 +4,7 @@
 use dlkern::DType;
 
 /// Weights that take turns fill this much, which is past a last-level cache.
-const PAST_CACHE_BYTES: usize = 128 << 20;
+const PAST_CACHE_BYTES: usize = 256 << 20;
 
 const OTHERS: &str = "\
 add a=f32:4 b=f32:4

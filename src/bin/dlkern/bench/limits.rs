@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use dlkern::{DType, Device, Tensor};
@@ -14,8 +14,9 @@ use crate::{Result, call};
 
 /// Past any cache of a desktop processor, and of most servers' share for a few threads.
 const MEMORY_BYTES: usize = 512 << 20;
-const SPELL: Duration = Duration::from_millis(4);
-const SPELLS: usize = 4;
+const SPELL: Duration = Duration::from_millis(3);
+/// Enough for the scheduler to move new threads to cores of their own.
+const SPELLS: usize = 12;
 
 /// In operations or bytes per nanosecond. Arithmetic is known only for a CPU.
 #[derive(Default, Serialize)]
@@ -31,11 +32,15 @@ pub struct Limits {
 /// The units of work per nanosecond that `threads` threads do together, in the best of a few spells.
 /// `make` gives each thread its step, which returns the units that it did.
 fn rate<S: FnMut() -> f64>(threads: usize, make: impl Fn() -> S + Sync) -> f64 {
-    let together = Barrier::new(threads);
+    let arrived = AtomicUsize::new(0);
     let spells = || {
         let mut step = make();
         [(); SPELLS].map(|()| {
-            together.wait();
+            // Threads that slept at a barrier would often wake on one core.
+            let all = (arrived.fetch_add(1, Ordering::Relaxed) / threads + 1) * threads;
+            while arrived.load(Ordering::Relaxed) < all {
+                std::thread::yield_now();
+            }
             let (start, mut done) = (Instant::now(), 0.0);
             while start.elapsed() < SPELL {
                 done += step();

@@ -17,26 +17,29 @@ pub struct Loops {
 #[repr(align(64))]
 pub struct Line(pub [u64; 8]);
 
-/// Reads four streams at once, which keeps more misses in flight than one does.
+/// Loads every vector `V` of `lines`, in two streams, which keep more misses in flight than one.
 #[inline(always)]
-fn read(lines: &[Line]) -> f64 {
-    let len = lines.len() / 4;
-    let [a, b, c, d] = [0, 1, 2, 3].map(|part| &lines[part * len..][..len]);
-    let mut sums = [0; 8];
-    for i in 0..len {
-        sums = std::array::from_fn(|lane| {
-            sums[lane] ^ a[i].0[lane] ^ b[i].0[lane] ^ c[i].0[lane] ^ d[i].0[lane]
-        });
+fn read<V>(lines: &[Line]) -> f64 {
+    const { assert!(size_of::<Line>().is_multiple_of(size_of::<V>())) };
+    let (first, second) = lines.split_at(lines.len() / 2);
+    for (one, other) in first.iter().zip(second) {
+        for part in 0..size_of::<Line>() / size_of::<V>() {
+            // SAFETY: `V` is an integer vector that divides a line, and a line is aligned for any.
+            unsafe {
+                one.0.as_ptr().cast::<V>().add(part).read_volatile();
+                other.0.as_ptr().cast::<V>().add(part).read_volatile();
+            }
+        }
     }
-    std::hint::black_box(sums);
-    (4 * len * size_of::<Line>()) as f64
+    2.0 * size_of_val(first) as f64
 }
 
+#[cfg(not(target_arch = "aarch64"))]
 const PORTABLE: Loops = Loops {
     f32: None,
     bf16: None,
     int8: None,
-    read,
+    read: read::<u128>,
 };
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -79,11 +82,11 @@ impl Loops {
         use std::arch::is_x86_feature_detected as has;
         #[target_feature(enable = "avx512f")]
         fn read_avx512(lines: &[Line]) -> f64 {
-            read(lines)
+            read::<std::arch::x86_64::__m512i>(lines)
         }
         #[target_feature(enable = "avx2")]
         fn read_avx2(lines: &[Line]) -> f64 {
-            read(lines)
+            read::<std::arch::x86_64::__m256i>(lines)
         }
 
         if has!("avx512f") && isa != Isa::Avx2 {
@@ -148,7 +151,7 @@ impl Loops {
             f32: turns!("neon", 8, "fmla v" ".4s, v31.4s, v31.4s"),
             bf16: turns!("bf16", 16, "bfdot v" ".4s, v31.8h, v31.8h"),
             int8: turns!("i8mm", 64, "smmla v" ".4s, v31.16b, v31.16b").or(dots),
-            ..PORTABLE
+            read: read::<std::arch::aarch64::uint8x16_t>,
         }
     }
 }

@@ -1,0 +1,1 @@
+"""dlkern beside PyTorch, ONNX Runtime, ggml and candle. `cargo xtask bench` runs this."""
