@@ -67,39 +67,39 @@ static NormParams norm_params(unsigned eps_bits, int rows, int dim, Operand resi
     return p;
 }
 
-int launch_add(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_ADD, a, b, out, n, stream); }
-int launch_sub(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_SUB, a, b, out, n, stream); }
-int launch_mul(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_MUL, a, b, out, n, stream); }
-int launch_div(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_DIV, a, b, out, n, stream); }
-int fused_swiglu_f32(const float *gate, const float *up, float *out, int n, dlkern_stream stream) { return binary(OP_SWIGLU, gate, up, out, n, stream); }
+DLKERN_EXPORT int launch_add(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_ADD, a, b, out, n, stream); }
+DLKERN_EXPORT int launch_sub(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_SUB, a, b, out, n, stream); }
+DLKERN_EXPORT int launch_mul(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_MUL, a, b, out, n, stream); }
+DLKERN_EXPORT int launch_div(const float *a, const float *b, float *out, int n, dlkern_stream stream) { return binary(OP_DIV, a, b, out, n, stream); }
+DLKERN_EXPORT int fused_swiglu_f32(const float *gate, const float *up, float *out, int n, dlkern_stream stream) { return binary(OP_SWIGLU, gate, up, out, n, stream); }
 
-int launch_repeat(const float *in, float *out, int outer, int axis, int inner, int repeats, dlkern_stream stream) {
+DLKERN_EXPORT int launch_repeat(const float *in, float *out, int outer, int axis, int inner, int repeats, dlkern_stream stream) {
     return repeat(in, out, (i64)outer * axis, inner, repeats, stream);
 }
 
-int launch_repeat_interleave_f32(const float *in, float *out, int batch, int kv_heads, int seq, int dim, int repeats, dlkern_stream stream) {
+DLKERN_EXPORT int launch_repeat_interleave_f32(const float *in, float *out, int batch, int kv_heads, int seq, int dim, int repeats, dlkern_stream stream) {
     return repeat(in, out, (i64)batch * kv_heads, (i64)seq * dim, repeats, stream);
 }
 
-int launch_softmax(const float *in, float *out, int outer, int inner, int axis, dlkern_stream stream) {
+DLKERN_EXPORT int launch_softmax(const float *in, float *out, int outer, int inner, int axis, dlkern_stream stream) {
     Operand rows = floats(1, (i64)axis * inner, inner);
     SoftmaxParams p = {rows, rows, axes(inner, outer), axis, team_for(axis)};
     return launch(dlk_softmax, p.rows.count * p.team, stream, p, out, in);
 }
 
-int launch_rmsnorm(const float *in, const float *weight, float *out, float *scales, unsigned eps_bits, int rows, int dim, dlkern_stream stream) {
+DLKERN_EXPORT int launch_rmsnorm(const float *in, const float *weight, float *out, float *scales, unsigned eps_bits, int rows, int dim, dlkern_stream stream) {
     NormParams p = norm_params(eps_bits, rows, dim, {});
     int status = launch(dlk_rms_scales, (i64)rows * p.team, stream, p, scales, in);
     return status ? status : launch(dlk_norm, (i64)rows * p.team, stream, p, out, in, nullptr, nullptr, weight, nullptr);
 }
 
-int fused_add_rmsnorm_f32(const float *in, const float *residual, const float *weight, float *normed, float *sum,
+DLKERN_EXPORT int fused_add_rmsnorm_f32(const float *in, const float *residual, const float *weight, float *normed, float *sum,
                                  unsigned eps_bits, int rows, int dim, dlkern_stream stream) {
     NormParams p = norm_params(eps_bits, rows, dim, floats(dim));
     return launch(dlk_norm, (i64)rows * p.team, stream, p, normed, in, residual, sum, weight, nullptr);
 }
 
-int fused_rope_f32(const float *in, const float *cos, const float *sin, float *out, int batch, int seq, int dim,
+DLKERN_EXPORT int fused_rope_f32(const float *in, const float *cos, const float *sin, float *out, int batch, int seq, int dim,
                           int half_rotary, int cos_stride, dlkern_stream stream) {
     Operand rows = floats(dim, (i64)seq * dim);
     Matrices angles = {floats(), 4 * (i64)cos_stride};

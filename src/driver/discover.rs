@@ -1,27 +1,28 @@
 //! The search for a driver, and the memory of its result, for any API.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError, TryLockError};
 
 use super::{Api, Attempt, CallError, Found, Reason, Unavailable};
-use crate::loader::{self, FileProblem, Library, LibraryFile, Search};
+use crate::loader::{self, FileProblem, Library, LibraryFile, Search, joined};
 
-/// What the search needs to know about one API's driver.
-pub(super) trait Discover: Sized {
-    const API: Api;
+/// Where one API's driver is looked for.
+pub(super) struct Wanted {
+    pub api: Api,
     /// File names, the versioned one first: only a development package has the other.
-    const NAMES: &[&str];
+    pub names: &'static [&'static str],
     /// Where drivers lie on systems that do not tell the dynamic linker.
-    const FOLDERS: &[&str];
+    pub folders: &'static [&'static str],
     /// What to do when there is no such file.
-    const REMEDY: &str;
-
+    pub remedy: &'static str,
     /// Refuses a file that must not even be loaded.
-    fn screen(_file: &LibraryFile) -> Result<(), Refusal> {
-        Ok(())
-    }
+    pub screen: fn(&LibraryFile) -> Result<(), Refusal>,
+}
+
+/// One API's driver.
+pub(super) trait Discover: Sized {
+    const WANTED: Wanted;
 
     /// Binds and initialises the driver, and lists its devices.
     ///
@@ -63,8 +64,8 @@ impl From<loader::Error> for Refusal {
                 Self(Reason::DriverUnloadable, problem.to_string())
             }
             loader::Error::Incomplete { missing, .. } => {
-                let names: Vec<&str> = missing.iter().map(|m| &*m.symbol).collect();
-                let message = format!("it lacks {}; update the driver", names.join(", "));
+                let names = joined(missing.iter().map(|error| &error.symbol), ", ");
+                let message = format!("it lacks {names}; update the driver");
                 Self(Reason::DriverTooOld, message)
             }
             other => Self(Reason::DriverUnloadable, other.to_string()),
@@ -105,13 +106,18 @@ impl<D: Discover> Probe<D> {
         match (self.driver.get(), &*failure) {
             (Some(driver), _) => Ok(driver),
             (None, Some(why)) => Err(why.clone()),
-            (None, None) => match search::<D>() {
-                Ok(driver) => Ok(self.driver.get_or_init(|| driver)),
-                Err(why) => {
-                    log::info!("{why}");
-                    Err(failure.insert(why).clone())
-                }
-            },
+            (None, None) => {
+                let mut started = None;
+                let tried = D::WANTED.search(&mut |library| {
+                    // SAFETY: a library under the driver's name, on the trusted path, is that driver.
+                    started = Some(unsafe { D::start(library) }?);
+                    Ok(())
+                });
+                let tried = tried.map_err(|why| failure.insert(why).clone())?;
+                let mut driver = started.expect("a search succeeds only once a driver has started");
+                driver.found().tried = tried;
+                Ok(self.driver.get_or_init(|| driver))
+            }
         }
     }
 
@@ -131,7 +137,7 @@ impl<D: Discover> Probe<D> {
         if earlier != this {
             // The second look at the owner tells a sibling thread that has just got ahead of us.
             if earlier != 0 && (self.driver.get().is_some() || busy()) && owner() != this {
-                return Err(Unavailable::forked(D::API));
+                return Err(Unavailable::forked(D::WANTED.api));
             }
             self.process.store(this, Ordering::SeqCst);
         }
@@ -139,101 +145,90 @@ impl<D: Discover> Probe<D> {
     }
 }
 
-/// Every path where one of `names` may lie, in order, each file once.
-fn candidates(names: &[&str], folders: &[&str]) -> Vec<PathBuf> {
-    let search = folders.iter().fold(Search::new(), |s, dir| s.after(*dir));
-    let mut seen = HashSet::new();
-    let paths = names.iter().flat_map(|name| search.candidates(name));
-    paths
-        .filter(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())))
-        .collect()
-}
-
-fn load<D: Discover>(path: &Path) -> Result<Library, Refusal> {
-    // SAFETY: discovery trusts the files on the system's search path, as the dynamic linker does.
-    unsafe {
-        // The system's frameworks exist only in dyld's cache, so there is no file to screen.
-        if cfg!(target_os = "macos") && path.starts_with("/System/Library") {
-            return Ok(Library::open(path)?);
+impl Wanted {
+    /// Every path where the driver may lie, in order, and each file once.
+    fn candidates(&self) -> Vec<PathBuf> {
+        let mut search = Search::new();
+        for folder in self.folders {
+            search = search.after(*folder);
         }
-        let file = LibraryFile::open(path)?;
-        D::screen(&file)?;
-        Ok(Library::load(file)?)
-    }
-}
-
-fn search<D: Discover>() -> Result<D, Unavailable> {
-    let unavailable = |reason, message| Unavailable::new(D::API, reason, message);
-    loader::ensure_supported()
-        .map_err(|why| unavailable(Reason::UnsupportedPlatform, why.to_string()))?;
-    let Some(name) = D::NAMES.first() else {
-        let message = format!("there is no such driver for {}", std::env::consts::OS);
-        return Err(unavailable(Reason::UnsupportedPlatform, message));
-    };
-
-    // SAFETY: the host has loaded this library itself, and its code has already run.
-    let hosts = unsafe { Library::already_loaded(name) };
-    let hosts = hosts.map(|library| (library.path().to_owned(), Ok(library)));
-    let hosts_path = hosts.as_ref().map(|(path, _)| path.clone());
-    let on_disk = candidates(D::NAMES, D::FOLDERS)
-        .into_iter()
-        .filter(|path| Some(path) != hosts_path.as_ref())
-        .map(|path| (path.clone(), load::<D>(&path)));
-
-    let mut tried = Vec::new();
-    let mut worst: Option<(PathBuf, Refusal)> = None;
-    for (path, library) in hosts.into_iter().chain(on_disk) {
-        // GPU-sharing layers interpose entries, and vendors' umbrella libraries re-export them.
-        // SAFETY: a library under the driver's name, on the trusted path, is that driver.
-        let started =
-            library.and_then(|l| unsafe { D::start(&l.allow_interposed().allow_reexports()) });
-        let outcome = started
-            .as_ref()
-            .map_or_else(|r| r.1.clone(), |_| "loaded".into());
-        log::debug!("{}: {}: {outcome}", D::API, path.display());
-        tried.push(Attempt {
-            path: path.clone(),
-            outcome,
-        });
-        match started {
-            Ok(mut driver) => {
-                log::info!("{}: using {}", D::API, path.display());
-                driver.found().tried = tried;
-                return Ok(driver);
-            }
-            Err(refusal) => {
-                let progress = refusal.progress();
-                if progress > worst.as_ref().map_or(0, |(_, w)| w.progress()) {
-                    worst = Some((path, refusal));
-                }
-                if progress == Refusal::FINAL {
-                    break;
+        let (mut paths, mut files) = (Vec::new(), Vec::new());
+        for name in self.names {
+            for path in search.candidates(name) {
+                let file = path.canonicalize().unwrap_or_else(|_| path.clone());
+                if !files.contains(&file) {
+                    files.push(file);
+                    paths.push(path);
                 }
             }
         }
+        paths
     }
 
-    let (reason, message) = match worst {
-        Some((path, Refusal(reason, why))) => (reason, format!("{}: {why}", path.display())),
-        None => (Reason::DriverNotFound, nowhere::<D>(&tried)),
-    };
-    Err(Unavailable {
-        tried,
-        ..unavailable(reason, message)
-    })
-}
+    fn load(&self, path: &Path) -> Result<Library, Refusal> {
+        // SAFETY: discovery trusts the files on the system's search path, as the dynamic linker does.
+        unsafe {
+            // The system's frameworks exist only in dyld's cache, so there is no file to screen.
+            if cfg!(target_os = "macos") && path.starts_with("/System/Library") {
+                return Ok(Library::open(path)?);
+            }
+            let file = LibraryFile::open(path)?;
+            (self.screen)(&file)?;
+            Ok(Library::load(file)?)
+        }
+    }
 
-fn nowhere<D: Discover>(tried: &[Attempt]) -> String {
-    let mut seen = HashSet::new();
-    let folders = tried.iter().filter_map(|attempt| attempt.path.parent());
-    let folders: Vec<_> = folders
-        .filter(|folder| seen.insert(*folder))
-        .map(Path::to_string_lossy)
-        .collect();
-    format!(
-        "no {} in {}; {}, or name its folder in DLKERN_LIBRARY_PATH",
-        D::NAMES[0],
-        folders.join(", "),
-        D::REMEDY
-    )
+    /// Offers `start` each copy of the driver until it takes one, and gives all that were tried.
+    fn search(&self, start: &mut dyn FnMut(&Library) -> Result<(), Refusal>) -> Result<Vec<Attempt>, Unavailable> {
+        let api = self.api;
+        let unsupported = |message| Unavailable::new(api, Reason::UnsupportedPlatform, message);
+        loader::ensure_supported().map_err(|why| unsupported(why.to_string()))?;
+        let Some(name) = self.names.first() else {
+            return Err(unsupported(format!("there is no such driver for {}", std::env::consts::OS)));
+        };
+
+        let mut paths = self.candidates();
+        // SAFETY: the host has loaded this library itself, and its code has already run.
+        let mut hosts = unsafe { Library::already_loaded(name) };
+        if let Some(library) = &hosts {
+            paths.retain(|path| path != library.path());
+            paths.insert(0, library.path().into());
+        }
+
+        let mut tried = Vec::new();
+        let mut furthest = Refusal(Reason::DriverNotFound, self.nowhere(&paths));
+        for path in paths {
+            let library = hosts.take().map_or_else(|| self.load(&path), Ok);
+            // GPU-sharing layers interpose entries, and vendors' umbrella libraries re-export them.
+            let started = library.and_then(|library| start(&library.allow_interposed().allow_reexports()));
+            let outcome = started.as_ref().map_or_else(|refusal| &*refusal.1, |()| "loaded");
+            let about = format!("{}: {outcome}", path.display());
+            log::debug!("{api}: {about}");
+            tried.push(Attempt { path, outcome: outcome.into() });
+            let Err(refusal) = started else {
+                log::info!("{api}: {about}");
+                return Ok(tried);
+            };
+            if refusal.progress() > furthest.progress() {
+                furthest = Refusal(refusal.0, about);
+            }
+            if refusal.progress() == Refusal::FINAL {
+                break;
+            }
+        }
+        let Refusal(reason, message) = furthest;
+        let why = Unavailable { api, reason, message, tried };
+        log::info!("{why}");
+        Err(why)
+    }
+
+    fn nowhere(&self, paths: &[PathBuf]) -> String {
+        let name = self.names[0];
+        let folders = paths.iter().filter(|path| path.ends_with(name)).filter_map(|path| path.parent());
+        format!(
+            "no {name} in {}; {}, or name its folder in DLKERN_LIBRARY_PATH",
+            joined(folders.map(Path::display), ", "),
+            self.remedy
+        )
+    }
 }

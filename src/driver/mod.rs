@@ -30,6 +30,7 @@ macro_rules! handles {
     )*};
 }
 
+#[cfg(feature = "cuda")]
 pub mod cublas;
 pub mod cuda;
 mod discover;

@@ -5,9 +5,9 @@ pub mod api;
 use std::ffi::{CStr, c_int};
 
 use self::api::*;
-use super::discover::{Discover, Probe, Refusal};
+use super::discover::{Discover, Probe, Refusal, Wanted};
 use super::{Api, CallError, DeviceInfo, Found, Reason, Unavailable, c_text};
-use crate::loader::{Library, LibraryFile};
+use crate::loader::Library;
 use crate::table::Table;
 
 /// CUDA 12.0, whose drivers are the first to load machine code from a 12.x compiler.
@@ -125,27 +125,18 @@ impl Cuda {
 }
 
 impl Discover for Driver {
-    const API: Api = Api::Cuda;
-    const NAMES: &[&str] = if cfg!(target_os = "linux") {
-        &["libcuda.so.1", "libcuda.so"]
-    } else {
-        &[]
-    };
-    const FOLDERS: &[&str] = &[
-        "/usr/lib/wsl/lib",
-        "/run/opengl-driver/lib",
-        "/usr/local/nvidia/lib64",
-    ];
-    const REMEDY: &str = "install NVIDIA's driver";
-
-    /// The stub has the driver's soname, so once loaded it would be handed to the host and to
-    /// cuBLAS for the rest of the process.
-    fn screen(file: &LibraryFile) -> Result<(), Refusal> {
-        match file.code("cuInit") {
+    const WANTED: Wanted = Wanted {
+        api: Api::Cuda,
+        names: if cfg!(target_os = "linux") { &["libcuda.so.1", "libcuda.so"] } else { &[] },
+        folders: &["/usr/lib/wsl/lib", "/run/opengl-driver/lib", "/usr/local/nvidia/lib64"],
+        remedy: "install NVIDIA's driver",
+        // The stub has the driver's soname, so once loaded it would be handed to the host and to
+        // cuBLAS for the rest of the process.
+        screen: |file| match file.code("cuInit") {
             Some(code) if only_returns_stub_status(code) => Err(stub()),
             _ => Ok(()),
-        }
-    }
+        },
+    };
 
     unsafe fn start(library: &Library) -> Result<Self, Refusal> {
         // SAFETY: the table's signatures are those of `cuda.h`, which the caller vouches for.
@@ -168,11 +159,14 @@ impl Discover for Driver {
         if count <= 0 {
             return Err(no_device());
         }
-        let devices = (0..count as usize).map(|index| api.device_info(index));
+        let mut devices = Vec::new();
+        for index in 0..count as usize {
+            devices.push(api.device_info(index)?);
+        }
         let found = Found {
             path: library.path().into(),
             version: version(number),
-            devices: devices.collect::<Result<_, _>>()?,
+            devices,
             tried: Vec::new(),
         };
         Ok(Self { api, found })

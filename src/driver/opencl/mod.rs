@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use self::api::*;
-use super::discover::{Discover, Probe, Refusal};
+use super::discover::{Discover, Probe, Refusal, Wanted};
 use super::{Api, CallError, DeviceInfo, Found, Reason, Unavailable, c_text};
 use crate::loader::Library;
 use crate::table::Table;
@@ -136,7 +136,7 @@ impl OpenCl {
                 // A simulator claims to be every kind at once.
                 let kind =
                     integer(&value(CL_DEVICE_TYPE)?) & (CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_CPU);
-                into.push(Listed {
+                let listed = Listed {
                     info: DeviceInfo {
                         api: Api::OpenCl,
                         index: 0,
@@ -150,7 +150,8 @@ impl OpenCl {
                     integrated: value(CL_DEVICE_HOST_UNIFIED_MEMORY)
                         .is_ok_and(|v| integer(&v) != 0),
                     handles: (platform, device),
-                });
+                };
+                into.insert(into.partition_point(|other| other.rank() <= listed.rank()), listed);
             }
         }
         result
@@ -164,15 +165,25 @@ struct Listed {
     handles: (cl_platform_id, cl_device_id),
 }
 
+impl Listed {
+    /// Discrete GPUs come first, then integrated ones, then the rest.
+    fn rank(&self) -> (bool, bool) {
+        (!self.info.is_gpu, self.integrated)
+    }
+}
+
 impl Discover for Driver {
-    const API: Api = Api::OpenCl;
-    const NAMES: &[&str] = if cfg!(target_os = "macos") {
-        &["/System/Library/Frameworks/OpenCL.framework/OpenCL"]
-    } else {
-        &["libOpenCL.so.1", "libOpenCL.so"]
+    const WANTED: Wanted = Wanted {
+        api: Api::OpenCl,
+        names: if cfg!(target_os = "macos") {
+            &["/System/Library/Frameworks/OpenCL.framework/OpenCL"]
+        } else {
+            &["libOpenCL.so.1", "libOpenCL.so"]
+        },
+        folders: &["/run/opengl-driver/lib", "/opt/rocm/lib"],
+        remedy: "install an OpenCL loader (ocl-icd) and your GPU's OpenCL driver",
+        screen: |_| Ok(()),
     };
-    const FOLDERS: &[&str] = &["/run/opengl-driver/lib", "/opt/rocm/lib"];
-    const REMEDY: &str = "install an OpenCL loader (ocl-icd) and your GPU's OpenCL driver";
 
     unsafe fn start(library: &Library) -> Result<Self, Refusal> {
         // SAFETY: the table's signatures are those of `cl.h`, which the caller vouches for.
@@ -198,19 +209,12 @@ impl Discover for Driver {
                 why_none = refusal;
             }
         }
-        listed.sort_by_key(|device| (!device.info.is_gpu, device.integrated));
         let version = listed.first().ok_or(why_none)?.version.clone();
-        let (devices, handles) = (listed.into_iter().enumerate())
-            .map(|(index, device)| {
-                (
-                    DeviceInfo {
-                        index,
-                        ..device.info
-                    },
-                    device.handles,
-                )
-            })
-            .unzip();
+        let (mut devices, mut handles) = (Vec::new(), Vec::new());
+        for device in listed {
+            devices.push(DeviceInfo { index: devices.len(), ..device.info });
+            handles.push(device.handles);
+        }
         let found = Found {
             path: library.path().into(),
             version,

@@ -42,7 +42,8 @@ pub fn test(arguments: &TestArgs) -> Result<()> {
         Part::Tools => tools(),
         Part::Opencl => {
             shell::apt(&OPENCL)?;
-            suites("opencl", arguments.large, |_| ())
+            // PoCL would compile each kernel a second time, for its one work-group size.
+ suites("opencl", arguments.large, |command| _ = command.env("POCL_WORK_GROUP_SPECIALIZATION", "0"))
         }
         Part::Cuda => {
             shell::apt(&["g++"])?;
@@ -82,7 +83,7 @@ fn suites(device: &str, large: bool, prepare: impl Fn(&mut Command)) -> Result<(
     };
     let skips = ["--skip=host::", "--skip=errors::wrong_", "--skip=large"];
     test(
-        &["--features=cli", "--test=ops"],
+        &["--test=ops"],
         &skips[..if large { 2 } else { 3 }],
     )?;
     test(
@@ -106,7 +107,6 @@ fn oclgrind() -> Result<()> {
         let mut command = cargo();
         command.args([
             "test",
-            "--features=cli",
             "--test=gpu",
             "--",
             "--include-ignored",
