@@ -179,12 +179,18 @@ impl Wanted {
     }
 
     /// Offers `start` each copy of the driver until it takes one, and gives all that were tried.
-    fn search(&self, start: &mut dyn FnMut(&Library) -> Result<(), Refusal>) -> Result<Vec<Attempt>, Unavailable> {
+    fn search(
+        &self,
+        start: &mut dyn FnMut(&Library) -> Result<(), Refusal>,
+    ) -> Result<Vec<Attempt>, Unavailable> {
         let api = self.api;
         let unsupported = |message| Unavailable::new(api, Reason::UnsupportedPlatform, message);
         loader::ensure_supported().map_err(|why| unsupported(why.to_string()))?;
         let Some(name) = self.names.first() else {
-            return Err(unsupported(format!("there is no such driver for {}", std::env::consts::OS)));
+            return Err(unsupported(format!(
+                "there is no such driver for {}",
+                std::env::consts::OS
+            )));
         };
 
         let mut paths = self.candidates();
@@ -200,11 +206,17 @@ impl Wanted {
         for path in paths {
             let library = hosts.take().map_or_else(|| self.load(&path), Ok);
             // GPU-sharing layers interpose entries, and vendors' umbrella libraries re-export them.
-            let started = library.and_then(|library| start(&library.allow_interposed().allow_reexports()));
-            let outcome = started.as_ref().map_or_else(|refusal| &*refusal.1, |()| "loaded");
+            let started =
+                library.and_then(|library| start(&library.allow_interposed().allow_reexports()));
+            let outcome = started
+                .as_ref()
+                .map_or_else(|refusal| &*refusal.1, |()| "loaded");
             let about = format!("{}: {outcome}", path.display());
             log::debug!("{api}: {about}");
-            tried.push(Attempt { path, outcome: outcome.into() });
+            tried.push(Attempt {
+                path,
+                outcome: outcome.into(),
+            });
             let Err(refusal) = started else {
                 log::info!("{api}: {about}");
                 return Ok(tried);
@@ -217,14 +229,22 @@ impl Wanted {
             }
         }
         let Refusal(reason, message) = furthest;
-        let why = Unavailable { api, reason, message, tried };
+        let why = Unavailable {
+            api,
+            reason,
+            message,
+            tried,
+        };
         log::info!("{why}");
         Err(why)
     }
 
     fn nowhere(&self, paths: &[PathBuf]) -> String {
         let name = self.names[0];
-        let folders = paths.iter().filter(|path| path.ends_with(name)).filter_map(|path| path.parent());
+        let folders = paths
+            .iter()
+            .filter(|path| path.ends_with(name))
+            .filter_map(|path| path.parent());
         format!(
             "no {name} in {}; {}, or name its folder in DLKERN_LIBRARY_PATH",
             joined(folders.map(Path::display), ", "),

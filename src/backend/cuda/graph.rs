@@ -8,7 +8,7 @@ use std::cell::Cell;
 use super::{Context, CudaQueue};
 use crate::Result;
 use crate::backend::Replay;
-use crate::backend::gpu::lock;
+use crate::backend::gpu::{Finally, lock};
 use crate::driver::cuda::api::*;
 
 thread_local! {
@@ -22,15 +22,6 @@ impl CudaQueue {
     pub(super) fn launch_stream(&self) -> CUstream {
         let (from, to) = DIVERTED.get();
         if from == self.stream { to } else { self.stream }
-    }
-}
-
-/// Runs a closure when dropped, in a panic too.
-struct Finally<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Finally<F> {
-    fn drop(&mut self) {
-        self.0();
     }
 }
 

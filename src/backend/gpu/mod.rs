@@ -5,81 +5,43 @@ mod formats;
 mod operands;
 mod plan;
 mod queue;
+mod shared;
 
+use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use self::abi::Builtin;
 use self::abi::{Typed, kernel};
 pub(crate) use self::operands::Rows;
 pub use self::queue::Grid;
 pub(crate) use self::queue::*;
+use self::shared::Shared;
 use super::{Allocation, Args, Backend, DeviceId, Handle, Kernel, Replay};
 use crate::{Error, Result};
-
-/// The layout of the buffer that every kernel gets: a fault record, zeros, then the recipes.
-const ZEROS_AT: usize = 32;
-const RECIPES_AT: usize = 48;
-const _: () = assert!(size_of::<abi::Fault>() <= ZEROS_AT);
 
 /// Some OpenCL devices count the threads of a launch in 32 bits, so larger ones go in pieces.
 const MAX_BLOCKS: usize = 1 << 22;
 const MAX_BUFFERS: usize = 7;
 
-/// What cuBLAS asks for on Hopper, which is the most of any card.
-const VENDOR_WORKSPACE_BYTES: usize = 32 << 20;
+thread_local! {
+    /// While this thread records a graph: whether any step so far reads an index.
+    static RECORDS_INDICES: Cell<Option<bool>> = const { Cell::new(None) };
+}
 
 /// A GPU, through either API.
 pub(crate) struct Gpu {
     pub queue: &'static dyn Queue,
-    state: Allocation,
     formats: formats::Formats,
     functions: [OnceLock<Box<dyn Function>>; kernel::COUNT],
     shared: Arc<Shared>,
 }
 
-/// What a replay needs too.
-struct Shared {
-    /// Locked from the first to the last launch that uses it; the queue's order does the rest.
-    scratch: Mutex<Arc<Scratch>>,
-    /// Whether a kernel that can report a bad index has run since the last look.
-    may_fault: AtomicBool,
-}
-
-/// Memory for the values that pass between the kernels of one op.
-struct Scratch {
-    memory: Allocation,
-    len_bytes: usize,
-    /// What replaced it. A graph that holds the scratch from before its capture thus holds every
-    /// one that the capture used.
-    successor: OnceLock<Arc<Scratch>>,
-}
-
-impl Scratch {
-    fn new(queue: &'static dyn Queue, len_bytes: usize) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            memory: queue.alloc(len_bytes)?,
-            len_bytes,
-            successor: OnceLock::new(),
-        }))
-    }
-}
-
 impl Gpu {
     pub fn new(queue: &'static dyn Queue) -> Result<Self> {
-        let mut bytes = vec![0; RECIPES_AT];
-        let formats = formats::Formats::new(&mut bytes);
-        let state = queue.alloc(bytes.len())?;
-        // SAFETY: the memory is new, and of this length.
-        unsafe { queue.upload(state.handle, 0, &bytes) }?;
-        let shared = Shared {
-            scratch: Mutex::new(Scratch::new(queue, 256)?),
-            may_fault: AtomicBool::new(false),
-        };
+        let (shared, formats) = Shared::new(queue)?;
         Ok(Self {
             queue,
-            state,
             formats,
             functions: Default::default(),
             shared: Arc::new(shared),
@@ -120,7 +82,7 @@ impl Gpu {
         for first in (0..blocks).step_by(MAX_BLOCKS) {
             let first_block = first as i64;
             // An absent operand is never touched, but OpenCL still wants a buffer for it.
-            let mut args = [Value::of(&self.state.handle); MAX_BUFFERS + 3];
+            let mut args = [Value::of(&self.shared.state.handle); MAX_BUFFERS + 3];
             for (arg, buffer) in args[1..].iter_mut().zip(buffers) {
                 *arg = buffer.as_ref().map_or(*arg, Value::of);
             }
@@ -131,54 +93,6 @@ impl Gpu {
             unsafe { function.launch(&grid, &args[..count]) }?;
         }
         Ok(())
-    }
-
-    /// Lends `launches` at least `len_bytes` that no other op touches meanwhile.
-    fn with_scratch(
-        &self,
-        len_bytes: usize,
-        launches: impl FnOnce(Handle) -> Result<()>,
-    ) -> Result<()> {
-        // In a forked child, the lock's holder may be gone.
-        self.queue.info().api.probe()?;
-        let mut scratch = lock(&self.shared.scratch);
-        if scratch.len_bytes < len_bytes {
-            let larger = Scratch::new(self.queue, len_bytes.max(scratch.len_bytes / 2 * 3))?;
-            *scratch = Arc::clone(scratch.successor.get_or_init(|| larger));
-        }
-        launches(scratch.memory.handle)
-    }
-
-    /// Returns, once, the first bad index or position that a kernel has met.
-    fn take_fault(&self) -> Result<()> {
-        if !self.shared.may_fault.swap(false, Ordering::AcqRel) {
-            return Ok(());
-        }
-        let mut bytes = [0; size_of::<abi::Fault>()];
-        // SAFETY: the state opens with a `Fault`, for which any bytes are valid.
-        let fault = unsafe {
-            self.queue.download(self.state.handle, 0, &mut bytes)?;
-            bytes.as_ptr().cast::<abi::Fault>().read_unaligned()
-        };
-        let op = match fault.op {
-            abi::FAULT_NONE => return Ok(()),
-            abi::FAULT_GATHER => "gather",
-            abi::FAULT_SCATTER_ADD => "scatter_add",
-            abi::FAULT_APPEND => "append",
-            abi::FAULT_ROPE => "rope",
-            abi::FAULT_ATTENTION => "attention",
-            _ => "a kernel",
-        };
-        // SAFETY: as above, and the queue orders this after the kernels that wrote it.
-        unsafe {
-            self.queue
-                .upload(self.state.handle, 0, &[0; size_of::<abi::Fault>()])
-        }?;
-        Err(Error::Index {
-            op,
-            index: fault.index,
-            len: fault.len as usize,
-        })
     }
 }
 
@@ -215,48 +129,39 @@ impl Backend for Gpu {
 
     unsafe fn download(&self, from: Handle, offset_bytes: usize, bytes: &mut [u8]) -> Result<()> {
         if bytes.is_empty() {
-            return self.sync();
+            return Ok(());
         }
-        self.take_fault()?;
         // SAFETY: the contracts are the same.
         unsafe { self.queue.download(from, offset_bytes, bytes) }
     }
 
     fn sync(&self) -> Result<()> {
-        self.take_fault()?;
         self.queue.sync()
     }
 
     unsafe fn launch(&self, kernel: &Kernel, args: Args<'_>) -> Result<()> {
         // SAFETY: the contracts are the same.
-        unsafe { self.plan(kernel, args) }?;
-        if plan::reads_indices(kernel, args) {
-            self.shared.may_fault.store(true, Ordering::Release);
+        let launches = || unsafe { self.plan(kernel, args) };
+        if !plan::reads_indices(kernel, args) {
+            return launches();
         }
-        Ok(())
+        if RECORDS_INDICES.get().is_none() {
+            return self.shared.checked(launches);
+        }
+        RECORDS_INDICES.set(Some(true));
+        launches()
     }
 
     fn vendor(&self, kernel: &Kernel, args: Args<'_>) -> Option<bool> {
         match kernel {
-            Kernel::Matmul { .. } => self.queue.vendor_matmul(args),
+            Kernel::Matmul { .. } => self.vendor_offer(args),
             _ => None,
         }
     }
 
     unsafe fn launch_vendor(&self, _kernel: &Kernel, args: Args<'_>) -> Result<()> {
-        if let Some(bias) = args.get(3) {
-            let rows = bias.with(bias.layout.broadcast("linear", args[0].shape())?);
-            // SAFETY: the broadcast reaches only the bias's own elements.
-            unsafe { self.plan(&Kernel::Copy, Args(&[args.get(0), Some(&rows)])) }?;
-        }
-        self.with_scratch(VENDOR_WORKSPACE_BYTES, |scratch| {
-            let workspace = (scratch, VENDOR_WORKSPACE_BYTES);
-            // SAFETY: the contracts are the same, and the scratch is locked.
-            unsafe {
-                self.queue
-                    .launch_vendor_matmul(args, args.get(3).is_some(), workspace)
-            }
-        })
+        // SAFETY: the contracts are the same.
+        unsafe { self.vendor_product(args) }
     }
 
     fn with_stream(&self, call: &dyn Fn(*mut c_void) -> Result<()>) -> Result<()> {
@@ -264,19 +169,26 @@ impl Backend for Gpu {
     }
 
     fn instantiate(&self, enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>> {
-        let api = self.queue.info().api;
-        api.probe()?;
-        let used = Arc::clone(&lock(&self.shared.scratch));
+        let used = Arc::clone(&*self.shared.lock_scratch()?);
+        RECORDS_INDICES.set(Some(false));
+        let _end = Finally(|| RECORDS_INDICES.set(None));
         let Some(graph) = self.queue.instantiate(enqueue)? else {
             return Ok(None);
         };
-        let shared = Arc::clone(&self.shared);
+        let (shared, reads_indices) = (
+            Arc::clone(&self.shared),
+            RECORDS_INDICES.get() == Some(true),
+        );
         Ok(Some(Box::new(move || {
-            api.probe()?;
-            let _held = (&used, lock(&shared.scratch));
-            graph()?;
-            shared.may_fault.store(true, Ordering::Release);
-            Ok(())
+            let launches = || {
+                let _held = (&used, shared.lock_scratch()?);
+                graph()
+            };
+            if reads_indices {
+                shared.checked(launches)
+            } else {
+                launches()
+            }
         })))
     }
 }

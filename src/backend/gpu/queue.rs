@@ -61,9 +61,7 @@ pub(crate) trait Queue: Any + Send + Sync {
         call(std::ptr::null_mut())
     }
 
-    fn instantiate(&'static self, _enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>> {
-        Ok(None)
-    }
+    fn instantiate(&'static self, enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>>;
 }
 
 /// Compiled code on a device.
@@ -173,4 +171,13 @@ pub(crate) fn kernel_name(name: &str) -> Result<CString> {
 /// Locks state that stays valid even if a holder panicked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs a closure when dropped, in a panic too.
+pub(crate) struct Finally<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
 }

@@ -2,12 +2,13 @@
 
 mod cache;
 mod program;
+mod replay;
 
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex};
 
 use super::gpu::{Builtin, Program, Queue, failure, id_of, lock};
-use super::{Allocation, Handle, Owner};
+use super::{Allocation, Handle, Owner, Replay};
 use crate::driver::opencl::api::*;
 use crate::driver::opencl::{self, integer};
 use crate::driver::{Api, DeviceInfo, c_text};
@@ -207,6 +208,10 @@ impl Queue for OpenClQueue {
         let built = Arc::new(program::Built::builtin(self, kernel.source)?);
         programs.push((kernel.source, built.clone()));
         Ok(built)
+    }
+
+    fn instantiate(&'static self, enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>> {
+        replay::instantiate(enqueue).map(Some)
     }
 
     unsafe fn load(&'static self, code: &[u8]) -> Result<Arc<dyn Program>> {

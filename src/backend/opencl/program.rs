@@ -1,11 +1,11 @@
 //! Programs and their kernels.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex};
 
-use super::OpenClQueue;
 use super::cache::Entry;
+use super::{OpenClQueue, replay};
 use crate::Result;
 use crate::backend::gpu::{
     Function, Grid, Parameter, Program, Queue, Value, failure, kernel_name, lock,
@@ -152,20 +152,20 @@ impl Program for Built {
                 .clCreateKernel(self.handle, name.as_ptr(), &mut status)
         };
         self.queue.check("clCreateKernel", status)?;
-        Ok(Box::new(Kernel {
+        Ok(Box::new(Arc::new(Kernel {
             program: self,
             handle: Mutex::new(handle),
-        }))
+        })))
     }
 }
 
-struct Kernel {
+pub(super) struct Kernel {
     program: Arc<Built>,
     /// A kernel holds its arguments from when they are set until it is enqueued.
     handle: Mutex<cl_kernel>,
 }
 
-impl Function for Kernel {
+impl Function for Arc<Kernel> {
     fn parameters(&self) -> Option<Vec<Parameter>> {
         let api = self.program.queue.api().ok()?;
         let (get, kernel) = (api.clGetKernelArgInfo().ok()?, lock(&self.handle));
@@ -186,12 +186,28 @@ impl Function for Kernel {
     }
 
     unsafe fn launch(&self, grid: &Grid, args: &[Value<'_>]) -> Result<()> {
+        if replay::record(self, grid, args) {
+            return Ok(());
+        }
+        // SAFETY: the contracts are the same.
+        unsafe { self.enqueue(grid, args.iter().map(|arg| (arg.address, arg.len_bytes))) }
+    }
+}
+
+impl Kernel {
+    /// # Safety
+    /// As for [`Function::launch`], where each argument is an address and a length.
+    pub unsafe fn enqueue(
+        &self,
+        grid: &Grid,
+        args: impl Iterator<Item = (*const c_void, usize)>,
+    ) -> Result<()> {
         let queue = self.program.queue;
         let (api, kernel) = (queue.api()?, lock(&self.handle));
-        for (index, arg) in (0..).zip(args) {
+        for (index, (address, len_bytes)) in (0..).zip(args) {
             // SAFETY: the caller vouches for the argument, which the driver copies.
             queue.check("clSetKernelArg", unsafe {
-                api.clSetKernelArg(*kernel, index, arg.len_bytes, arg.address)
+                api.clSetKernelArg(*kernel, index, len_bytes, address)
             })?;
         }
         let local = grid.threads.map(|threads| threads as usize);

@@ -127,8 +127,16 @@ impl Cuda {
 impl Discover for Driver {
     const WANTED: Wanted = Wanted {
         api: Api::Cuda,
-        names: if cfg!(target_os = "linux") { &["libcuda.so.1", "libcuda.so"] } else { &[] },
-        folders: &["/usr/lib/wsl/lib", "/run/opengl-driver/lib", "/usr/local/nvidia/lib64"],
+        names: if cfg!(target_os = "linux") {
+            &["libcuda.so.1", "libcuda.so"]
+        } else {
+            &[]
+        },
+        folders: &[
+            "/usr/lib/wsl/lib",
+            "/run/opengl-driver/lib",
+            "/usr/local/nvidia/lib64",
+        ],
         remedy: "install NVIDIA's driver",
         // The stub has the driver's soname, so once loaded it would be handed to the host and to
         // cuBLAS for the rest of the process.

@@ -151,7 +151,10 @@ impl OpenCl {
                         .is_ok_and(|v| integer(&v) != 0),
                     handles: (platform, device),
                 };
-                into.insert(into.partition_point(|other| other.rank() <= listed.rank()), listed);
+                into.insert(
+                    into.partition_point(|other| other.rank() <= listed.rank()),
+                    listed,
+                );
             }
         }
         result
@@ -212,7 +215,10 @@ impl Discover for Driver {
         let version = listed.first().ok_or(why_none)?.version.clone();
         let (mut devices, mut handles) = (Vec::new(), Vec::new());
         for device in listed {
-            devices.push(DeviceInfo { index: devices.len(), ..device.info });
+            devices.push(DeviceInfo {
+                index: devices.len(),
+                ..device.info
+            });
             handles.push(device.handles);
         }
         let found = Found {

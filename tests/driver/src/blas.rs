@@ -1,4 +1,4 @@
-//! cuBLAS's one product, in f32 and by its column-major definition.
+//! cuBLAS's one product, from f32 or bf16 to f32, by its column-major definition.
 
 use crate::state::*;
 
@@ -9,6 +9,7 @@ const STATUS_NOT_SUPPORTED: i32 = 15;
 #[derive(Clone, Copy)]
 struct Matrix {
     address: usize,
+    size: usize,
     flip: i32,
     leading: i32,
     stride: i64,
@@ -24,14 +25,14 @@ impl Matrix {
         }
     }
 
-    fn at(self, s: &State, context: usize, batch: i32, row: i32, column: i32) -> Status<*mut f32> {
+    fn at(self, s: &State, context: usize, batch: i32, row: i32, column: i32) -> Status<*mut u8> {
         let (row, column) = self.stored(row, column);
         let index = i64::from(batch) * self.stride
             + i64::from(column) * i64::from(self.leading)
             + i64::from(row);
-        s.check_range(context, self.address, 4 * (index as usize + 1))
+        s.check_range(context, self.address, self.size * (index as usize + 1))
             .or(Err(ILLEGAL_ADDRESS))?;
-        Ok((self.address + 4 * index as usize) as *mut f32)
+        Ok((self.address + self.size * index as usize) as *mut u8)
     }
 }
 
@@ -57,19 +58,24 @@ entries! {
         a: usize, a_type: i32, lda: i32, a_stride: i64, b: usize, b_type: i32, ldb: i32, b_stride: i64,
         beta: *const f32, c: usize, c_type: i32, ldc: i32, c_stride: i64, batches: i32, compute: i32, algorithm: i32
     ) {
-        require([a_type, b_type, c_type, compute, algorithm] == [0, 0, 0, 68, -1], STATUS_NOT_SUPPORTED)?;
-        let a = Matrix { address: a, flip: flip_a, leading: lda, stride: a_stride };
-        let b = Matrix { address: b, flip: flip_b, leading: ldb, stride: b_stride };
-        let c = Matrix { address: c, flip: 0, leading: ldc, stride: c_stride };
+        require([0, 14].contains(&a_type) && [b_type, c_type, compute, algorithm] == [a_type, 0, 68, -1], STATUS_NOT_SUPPORTED)?;
+        let size = if a_type == 0 { 4 } else { 2 };
+        let read = move |at: *mut u8| match size {
+            4 => *at.cast::<f32>(),
+            _ => f32::from_bits(u32::from(*at.cast::<u16>()) << 16),
+        };
+        let a = Matrix { address: a, size, flip: flip_a, leading: lda, stride: a_stride };
+        let b = Matrix { address: b, size, flip: flip_b, leading: ldb, stride: b_stride };
+        let c = Matrix { address: c, size: 4, flip: 0, leading: ldc, stride: c_stride };
         require(lda >= a.stored(m, k).0 && ldb >= b.stored(k, n).0 && ldc >= m, STATUS_INVALID_VALUE)?;
         let (stream, context, alpha, beta) = (*s.blas.get(handle)?, context()?, *alpha, *beta);
         s.enqueue(stream, move |s| {
             for (batch, index) in (0..batches).flat_map(|batch| (0..m * n).map(move |index| (batch, index))) {
                 let (row, column, mut sum) = (index % m, index / m, 0.0);
                 for depth in 0..k {
-                    sum += *a.at(s, context, batch, row, depth)? * *b.at(s, context, batch, depth, column)?;
+                    sum += read(a.at(s, context, batch, row, depth)?) * read(b.at(s, context, batch, depth, column)?);
                 }
-                let out = c.at(s, context, batch, row, column)?;
+                let out = c.at(s, context, batch, row, column)?.cast::<f32>();
                 *out = alpha * sum + if beta == 0.0 { 0.0 } else { beta * *out };
             }
             Ok(())

@@ -43,7 +43,9 @@ pub fn test(arguments: &TestArgs) -> Result<()> {
         Part::Opencl => {
             shell::apt(&OPENCL)?;
             // PoCL would compile each kernel a second time, for its one work-group size.
- suites("opencl", arguments.large, |command| _ = command.env("POCL_WORK_GROUP_SPECIALIZATION", "0"))
+            suites("opencl", arguments.large, |command| {
+                _ = command.env("POCL_WORK_GROUP_SPECIALIZATION", "0")
+            })
         }
         Part::Cuda => {
             shell::apt(&["g++"])?;
@@ -82,10 +84,7 @@ fn suites(device: &str, large: bool, prepare: impl Fn(&mut Command)) -> Result<(
         run(&mut command)
     };
     let skips = ["--skip=host::", "--skip=errors::wrong_", "--skip=large"];
-    test(
-        &["--test=ops"],
-        &skips[..if large { 2 } else { 3 }],
-    )?;
+    test(&["--test=ops"], &skips[..if large { 2 } else { 3 }])?;
     test(
         &["--package=generate", "--test=models"],
         &["families::", "decoding::"],

@@ -74,16 +74,17 @@ impl Gpu {
             } else if splits == 1 {
                 split(None)
             } else {
-                self.with_scratch(heads * rows * splits * (value_dim + 2) * 4, |partial| {
-                    split(Some(partial))?;
-                    let blocks = blocks_for(heads * rows * value_dim);
-                    self.run(
-                        &kernel::attention_merge,
-                        blocks,
-                        [out, Some(partial)],
-                        &params,
-                    )
-                })
+                self.shared
+                    .with_scratch(heads * rows * splits * (value_dim + 2) * 4, |partial| {
+                        split(Some(partial))?;
+                        let blocks = blocks_for(heads * rows * value_dim);
+                        self.run(
+                            &kernel::attention_merge,
+                            blocks,
+                            [out, Some(partial)],
+                            &params,
+                        )
+                    })
             }
         }
     }

@@ -65,23 +65,24 @@ impl Gpu {
 
         // A unit's codes are followed, after all codes, by two floats. `a` may be a broadcast of any size.
         let units = (batch.count() * m).saturating_mul(k / UNIT);
-        self.with_scratch(units.saturating_mul(UNIT + 8), |rounded| {
-            params.scales_at = (units * UNIT) as i64;
-            let kernel = if few {
-                &kernel::gemv_blocks
-            } else {
-                &kernel::matmul_blocks
-            };
-            // SAFETY: see the module's note; the scratch has room for every unit.
-            unsafe {
-                self.run(
-                    &kernel::round_rows,
-                    blocks_for(units),
-                    [Some(rounded), a],
-                    &params,
-                )?;
-                self.run(kernel, blocks, [out, Some(rounded), b, bias], &params)
-            }
-        })
+        self.shared
+            .with_scratch(units.saturating_mul(UNIT + 8), |rounded| {
+                params.scales_at = (units * UNIT) as i64;
+                let kernel = if few {
+                    &kernel::gemv_blocks
+                } else {
+                    &kernel::matmul_blocks
+                };
+                // SAFETY: see the module's note; the scratch has room for every unit.
+                unsafe {
+                    self.run(
+                        &kernel::round_rows,
+                        blocks_for(units),
+                        [Some(rounded), a],
+                        &params,
+                    )?;
+                    self.run(kernel, blocks, [out, Some(rounded), b, bias], &params)
+                }
+            })
     }
 }

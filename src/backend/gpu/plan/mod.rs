@@ -10,6 +10,7 @@ mod matmul;
 mod moves;
 mod pointwise;
 mod rows;
+mod vendor;
 
 use super::{Gpu, abi};
 use crate::Result;

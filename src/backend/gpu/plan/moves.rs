@@ -2,9 +2,10 @@
 
 use super::{BUSY_THREADS, PACK, blocks_for, is_dense};
 use crate::Result;
+use crate::backend::gpu::Gpu;
 use crate::backend::gpu::abi::{self, kernel};
 use crate::backend::gpu::operands::{Rows, axes, handles, len, matrix, stride, vector};
-use crate::backend::gpu::{Gpu, ZEROS_AT};
+use crate::backend::gpu::shared::ZEROS_AT;
 use crate::backend::{Handle, Operand};
 
 /// Up to this many copies of a value are written by the thread that read it.
@@ -46,7 +47,7 @@ impl Gpu {
             ..Default::default()
         };
         (params.out.row.step, params.a.row.offset) = (unit as i64, ZEROS_AT as i64);
-        let buffers = [Some(memory), Some(self.state.handle)];
+        let buffers = [Some(memory), Some(self.shared.state.handle)];
         // SAFETY: see the module's note; the state has 16 zero bytes there.
         unsafe {
             self.run(

@@ -112,7 +112,7 @@ impl Gpu {
             team: team_for(&values.row, parts, false) as i32,
             ..whole
         };
-        self.with_scratch(12 * count * parts, |scratch| {
+        self.shared.with_scratch(12 * count * parts, |scratch| {
             let scratch = Some(scratch);
             run(&first, [scratch, scratch, a, None])?;
             run(&second, [out, out, scratch, scratch])

@@ -1,0 +1,118 @@
+//! Device memory that all ops share: the state that every kernel gets, and the scratch.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use super::abi;
+use super::formats::Formats;
+use super::queue::{Queue, lock};
+use crate::backend::{Allocation, Handle};
+use crate::{Error, Result};
+
+/// The state holds a fault record, then 16 zeros, then the formats' recipes.
+pub(super) const ZEROS_AT: usize = 32;
+const RECIPES_AT: usize = ZEROS_AT + 16;
+const FAULT_BYTES: usize = size_of::<abi::Fault>();
+const _: () = assert!(FAULT_BYTES <= ZEROS_AT);
+
+pub(super) struct Shared {
+    queue: &'static dyn Queue,
+    pub state: Allocation,
+    /// Locked from a launch that may fault until the record has been read. It comes before `scratch`.
+    fault: Mutex<()>,
+    /// Locked from the first to the last launch that uses it; the queue's order does the rest.
+    scratch: Mutex<Arc<Scratch>>,
+}
+
+/// Memory for the values that pass between the kernels of one op.
+pub(super) struct Scratch {
+    memory: Allocation,
+    len_bytes: usize,
+    /// What replaced it. A graph that holds the scratch from before its capture thus holds every
+    /// one that the capture used.
+    successor: OnceLock<Arc<Scratch>>,
+}
+
+impl Scratch {
+    fn new(queue: &'static dyn Queue, len_bytes: usize) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            memory: queue.alloc(len_bytes)?,
+            len_bytes,
+            successor: OnceLock::new(),
+        }))
+    }
+}
+
+impl Shared {
+    pub fn new(queue: &'static dyn Queue) -> Result<(Self, Formats)> {
+        let mut bytes = vec![0; RECIPES_AT];
+        let formats = Formats::new(&mut bytes);
+        let state = queue.alloc(bytes.len())?;
+        // SAFETY: the memory is new, and of this length.
+        unsafe { queue.upload(state.handle, 0, &bytes) }?;
+        let scratch = Mutex::new(Scratch::new(queue, 256)?);
+        Ok((
+            Self {
+                queue,
+                state,
+                fault: Mutex::new(()),
+                scratch,
+            },
+            formats,
+        ))
+    }
+
+    /// In a forked child a lock's holder may be gone, so that is refused first.
+    fn lock<'a, T>(&self, mutex: &'a Mutex<T>) -> Result<MutexGuard<'a, T>> {
+        self.queue.info().api.probe()?;
+        Ok(lock(mutex))
+    }
+
+    pub fn lock_scratch(&self) -> Result<MutexGuard<'_, Arc<Scratch>>> {
+        self.lock(&self.scratch)
+    }
+
+    /// Lends `launches` at least `len_bytes` that no other op touches meanwhile.
+    pub fn with_scratch(
+        &self,
+        len_bytes: usize,
+        launches: impl FnOnce(Handle) -> Result<()>,
+    ) -> Result<()> {
+        let mut scratch = self.lock_scratch()?;
+        if scratch.len_bytes < len_bytes {
+            let larger = Scratch::new(self.queue, len_bytes.max(scratch.len_bytes / 2 * 3))?;
+            *scratch = Arc::clone(scratch.successor.get_or_init(|| larger));
+        }
+        launches(scratch.memory.handle)
+    }
+
+    /// Waits for `launches`, and fails if one of them met a bad index or position.
+    ///
+    /// Left for the next read, that error could reach another thread, while this one went on with
+    /// wrong values.
+    pub fn checked(&self, launches: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _ours = self.lock(&self.fault)?;
+        launches()?;
+        let mut bytes = [0; FAULT_BYTES];
+        // SAFETY: the state opens with a `Fault`, for which any bytes are valid.
+        let fault = unsafe {
+            self.queue.download(self.state.handle, 0, &mut bytes)?;
+            bytes.as_ptr().cast::<abi::Fault>().read_unaligned()
+        };
+        let op = match fault.op {
+            abi::FAULT_NONE => return Ok(()),
+            abi::FAULT_GATHER => "gather",
+            abi::FAULT_SCATTER_ADD => "scatter_add",
+            abi::FAULT_APPEND => "append",
+            abi::FAULT_ROPE => "rope",
+            abi::FAULT_ATTENTION => "attention",
+            _ => "a kernel",
+        };
+        // SAFETY: as above.
+        unsafe { self.queue.upload(self.state.handle, 0, &[0; FAULT_BYTES]) }?;
+        Err(Error::Index {
+            op,
+            index: fault.index,
+            len: fault.len as usize,
+        })
+    }
+}

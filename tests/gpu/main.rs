@@ -1,0 +1,25 @@
+//! GPU discovery and the two GPU back ends. The ops themselves are tested in `tests/ops`, which
+//! `cargo xtask gpu-test` runs on each back end.
+//!
+//! Discovery is per process, so most tests here run their body in a child.
+#![cfg(target_os = "linux")]
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../driver/make.rs"]
+mod make;
+
+#[cfg(all(feature = "cuda", feature = "opencl"))]
+mod cuda;
+#[cfg(all(feature = "cuda", feature = "opencl"))]
+mod devices;
+mod discovery;
+mod headers;
+mod images;
+#[cfg(feature = "opencl")]
+mod opencl;
+#[cfg(all(feature = "cuda", feature = "opencl"))]
+mod own_kernels;
+#[cfg(all(feature = "cuda", feature = "opencl"))]
+mod selection;
+mod support;
