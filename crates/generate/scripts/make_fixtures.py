@@ -21,7 +21,17 @@ import transformers
 from peers import SMOLLM2, llama_cpp_logits, transformers_logits
 from safetensors.numpy import save_file
 from to_gguf import convert, quantize
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 Json = dict[str, Any]
 
@@ -38,7 +48,12 @@ SIZES: Json = {
     "eos_token_id": 2,
 }
 TOKENS = 24
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 
@@ -93,7 +108,9 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def save_random(config: Any, folder: Path, dtype: torch.dtype, shard_size: str = "1GB") -> None:
+def save_random(
+    config: Any, folder: Path, dtype: torch.dtype, shard_size: str = "1GB"
+) -> None:
     """Norms and biases are random too, since their usual ones and zeros would hide a mistake."""
     torch.manual_seed(0)
     model: Any = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call, unused-ignore]
@@ -106,11 +123,15 @@ def save_random(config: Any, folder: Path, dtype: torch.dtype, shard_size: str =
 
 
 def prompt(vocabulary: int) -> list[int]:
-    return [int(token) for token in np.random.default_rng(0).integers(3, vocabulary, TOKENS)]
+    return [
+        int(token) for token in np.random.default_rng(0).integers(3, vocabulary, TOKENS)
+    ]
 
 
 def save_reference(folder: Path, tokens: list[int], logits: dict[str, Any]) -> None:
-    save_file({"tokens": np.array(tokens, np.int32), **logits}, folder / "reference.tensors")
+    save_file(
+        {"tokens": np.array(tokens, np.int32), **logits}, folder / "reference.tensors"
+    )
 
 
 def make_family(name: str, settings: Json) -> None:
@@ -119,9 +140,12 @@ def make_family(name: str, settings: Json) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         write_json(scratch / "config.json", SIZES | settings)
-        save_random(transformers.AutoConfig.from_pretrained(scratch), folder, torch.float32)
+        save_random(
+            transformers.AutoConfig.from_pretrained(scratch), folder, torch.float32
+        )
         shutil.copy(folder / "model.safetensors", scratch)
-        for variant, changes in ({"old": {}} | VARIANTS.get(name, {})).items():
+        variants: dict[str, Json] = {"old": {}, **VARIANTS.get(name, {})}
+        for variant, changes in variants.items():
             for path in scratch / "config.json", folder / f"config.{variant}.json":
                 write_json(path, SIZES | settings | changes)
             logits[variant] = transformers_logits(scratch, tokens)
@@ -130,13 +154,29 @@ def make_family(name: str, settings: Json) -> None:
     convert(folder, folder / "f32.gguf", "f32")
     # llama.cpp gives Mistral no window, so it agrees only within the first.
     rows = settings["sliding_window"] if name == "mistral" else TOKENS
-    np.testing.assert_allclose(llama_cpp_logits(folder / "f32.gguf", tokens)[:rows], logits["logits"][:rows], atol=0.03)
+    np.testing.assert_allclose(
+        llama_cpp_logits(folder / "f32.gguf", tokens)[:rows],
+        logits["logits"][:rows],
+        atol=0.03,
+    )
 
 
 def make_multimodal() -> None:
     folder, tokens = FIXTURES / "models" / "gemma3-images", prompt(SIZES["vocab_size"])
-    vision = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4, "patch_size": 2}
-    config = transformers.AutoConfig.for_model("gemma3", text_config=SIZES | MODELS["gemma3"], vision_config=vision, mm_tokens_per_image=1)
+    vision = {
+        "hidden_size": 4,
+        "intermediate_size": 4,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 4,
+        "patch_size": 2,
+    }
+    config = transformers.AutoConfig.for_model(
+        "gemma3",
+        text_config=SIZES | MODELS["gemma3"],
+        vision_config=vision,
+        mm_tokens_per_image=1,
+    )
     save_random(config, folder, torch.float32)
     save_reference(folder, tokens, {"logits": transformers_logits(folder, tokens)})
 
@@ -144,43 +184,105 @@ def make_multimodal() -> None:
 def make_deployed(tokenizer: Tokenizer) -> None:
     """A model as they are shipped: bf16, sharded, with a tokenizer, and wide enough to quantise."""
     folder = FIXTURES / "deployed"
-    wide = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-    settings = SIZES | wide | {"vocab_size": tokenizer.get_vocab_size(), "tie_word_embeddings": True}
-    save_random(transformers.AutoConfig.for_model("llama", **settings), folder, torch.bfloat16, "80KB")
+    wide = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+    }
+    settings = (
+        SIZES
+        | wide
+        | {"vocab_size": tokenizer.get_vocab_size(), "tie_word_embeddings": True}
+    )
+    save_random(
+        transformers.AutoConfig.for_model("llama", **settings),
+        folder,
+        torch.bfloat16,
+        "80KB",
+    )
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     tokens = prompt(settings["vocab_size"])
-    logits = {"logits": transformers_logits(folder, tokens), "bf16": transformers_logits(folder, tokens, torch.bfloat16)}
+    logits = {
+        "logits": transformers_logits(folder, tokens),
+        "bf16": transformers_logits(folder, tokens, torch.bfloat16),
+    }
     convert(folder, folder / "f16.gguf", "f16", tensors_per_shard=12)
     quantize(folder / "f16-00001-of-00002.gguf", folder / "q4_k_m.gguf", "q4_k_m")
-    save_reference(folder, tokens, logits | {"q4_k_m": llama_cpp_logits(folder / "q4_k_m.gguf", tokens)})
+    save_reference(
+        folder,
+        tokens,
+        logits | {"q4_k_m": llama_cpp_logits(folder / "q4_k_m.gguf", tokens)},
+    )
 
 
 def byte_pairs(name: str) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ignore_merges=name in ("llama-bpe", "tekken")))
     # Trained on whole lines, so that a wrong cut into words gives other tokens.
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=False
+    )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([text for text in TEXTS if "<s>" not in text], trainer)
-    first = pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated") if name in PATTERNS else pre_tokenizers.Digits(True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first, pre_tokenizers.ByteLevel(False, use_regex=name not in PATTERNS)])
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=SPECIALS,
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(
+        [text for text in TEXTS if "<s>" not in text], trainer
+    )
+    first = (
+        pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated")
+        if name in PATTERNS
+        else pre_tokenizers.Digits(True)
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [first, pre_tokenizers.ByteLevel(False, use_regex=name not in PATTERNS)]
+    )
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 def sentence_pieces(leading_space: bool) -> Tokenizer:
     trained = Tokenizer(models.BPE())
-    trained.train_from_iterator([text.replace(" ", "▁") for text in TEXTS[:2] + TEXTS[4:]], trainers.BpeTrainer(vocab_size=110, show_progress=False))
+    trained.train_from_iterator(
+        [text.replace(" ", "▁") for text in TEXTS[:2] + TEXTS[4:]],
+        trainers.BpeTrainer(vocab_size=110, show_progress=False),
+    )
     learnt = json.loads(trained.to_str())["model"]["vocab"]
-    pieces = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(learnt, key=learnt.get)]
+    pieces = [
+        *SPECIALS,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *sorted(learnt, key=learnt.get),
+    ]
     # SentencePiece joins any two pieces that make a third.
-    halves = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)) if piece in learnt]
-    merges = [(left, right) for left, right in halves if left in learnt and right in learnt]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, unk_token="<unk>", byte_fallback=True))
+    halves = [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        for cut in range(1, len(piece))
+        if piece in learnt
+    ]
+    merges = [
+        (left, right) for left, right in halves if left in learnt and right in learnt
+    ]
+    tokenizer = Tokenizer(
+        models.BPE(
+            {piece: index for index, piece in enumerate(pieces)},
+            merges,
+            unk_token="<unk>",
+            byte_fallback=True,
+        )
+    )
     tokenizer.add_special_tokens(SPECIALS)
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * leading_space + [normalizers.Replace(" ", "▁")])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * leading_space + [normalizers.Replace(" ", "▁")]
+    )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * leading_space)
+    tokenizer.decoder = decoders.Sequence(
+        steps + [decoders.Strip(" ", 1, 0)] * leading_space
+    )
     return tokenizer
 
 
@@ -190,26 +292,51 @@ def make_tokenizer(name: str, tokenizer: Tokenizer) -> None:
     folder.mkdir(parents=True)
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
     if name not in ("qwen2", "smollm"):
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 1)])
+        tokenizer.post_processor = processors.TemplateProcessing(
+            "<s> $A", "<s> $A <s> $B", [("<s>", 1)]
+        )
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    family = {"model_type": "gemma2" if name == "gemma" else "llama", "bos_token_id": 1, "rms_norm_eps": 1e-6}
-    write_json(folder / "config.json", SIZES | family | {"vocab_size": tokenizer.get_vocab_size()})
+    family = {
+        "model_type": "gemma2" if name == "gemma" else "llama",
+        "bos_token_id": 1,
+        "rms_norm_eps": 1e-6,
+    }
+    write_json(
+        folder / "config.json",
+        SIZES | family | {"vocab_size": tokenizer.get_vocab_size()},
+    )
     save_file({}, folder / "model.safetensors")
     convert(folder, folder / "vocabulary.gguf", "f32")
-    peer = llama_cpp.Llama(str(folder / "vocabulary.gguf"), vocab_only=True, verbose=False)
+    peer = llama_cpp.Llama(
+        str(folder / "vocabulary.gguf"), vocab_only=True, verbose=False
+    )
     cases = {text: tokenizer.encode(text).ids for text in TEXTS}
     for text, tokens in cases.items():
-        np.testing.assert_equal(peer.tokenize(text.encode(), special=True), tokens, f"{name}: {text!r}")
+        np.testing.assert_equal(
+            peer.tokenize(text.encode(), special=True), tokens, f"{name}: {text!r}"
+        )
     write_json(folder / "cases.json", cases)
 
 
 def make_smollm2_sample() -> None:
     """Every 769th logit for 256 tokens, in f32, and the error of transformers' own bf16 run on those."""
     text = (Path(__file__).parents[3] / "LICENSE-APACHE").read_text(encoding="utf-8")
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2).encode(" ".join(text.split()))[:256]
-    exact, rounded = (transformers_logits(SMOLLM2, tokens, dtype)[:, ::769].copy() for dtype in (torch.float32, torch.bfloat16))
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2).encode(
+        " ".join(text.split())
+    )[:256]
+    exact, rounded = (
+        transformers_logits(SMOLLM2, tokens, dtype)[:, ::769].copy()
+        for dtype in (torch.float32, torch.bfloat16)
+    )
     (FIXTURES / "smollm2").mkdir()
-    save_reference(FIXTURES / "smollm2", tokens, {"logits": exact, "bf16_error": np.sqrt(np.mean((exact - rounded) ** 2, keepdims=True))})
+    save_reference(
+        FIXTURES / "smollm2",
+        tokens,
+        {
+            "logits": exact,
+            "bf16_error": np.sqrt(np.mean((exact - rounded) ** 2, keepdims=True)),
+        },
+    )
 
 
 def main() -> None:

@@ -14,14 +14,20 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def transformers_logits(model: Path | str, tokens: list[int], dtype: torch.dtype = torch.float32) -> Floats:
+def transformers_logits(
+    model: Path | str, tokens: list[int], dtype: torch.dtype = torch.float32
+) -> Floats:
     # Only the eager attention applies Gemma's soft cap.
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager"
+    )
     with torch.no_grad():
         return np.array(loaded(torch.tensor([tokens])).logits[0].float().numpy())
 
 
 def llama_cpp_logits(model: Path, tokens: list[int]) -> Floats:
-    loaded = llama_cpp.Llama(str(model), n_ctx=len(tokens), logits_all=True, verbose=False)
+    loaded = llama_cpp.Llama(
+        str(model), n_ctx=len(tokens), logits_all=True, verbose=False
+    )
     loaded.eval(tokens)
     return np.array(loaded.scores[: len(tokens)], np.float32)

@@ -38,10 +38,8 @@ impl Checkpoint {
         if path.is_dir() {
             let config = Config::from_folder(path)?;
             // SAFETY: the caller keeps the files as they are.
-            return Ok(Self {
-                config,
-                files: Files::Folder(path.into(), unsafe { SafeTensors::open(path) }?),
-            });
+            let files = Files::Folder(path.into(), unsafe { SafeTensors::open(path) }?);
+            return Ok(Self { config, files });
         }
         let is_part = path
             .extension()

@@ -9,7 +9,7 @@ use crate::Model;
 use crate::step::Step;
 
 /// Enough rows for products to run at full speed, and few enough to keep the activations small.
-const CHUNK: usize = 256;
+const CHUNK: usize = 512;
 
 /// How a [`Session`] trades memory for speed and accuracy.
 #[derive(Clone, Copy, Debug, Default)]

@@ -27,7 +27,9 @@ pub struct Vocabulary<'a> {
     ids: HashMap<&'a [u8], u32>,
     /// The tokens that are found in a text before it is split, the longest first.
     special: Vec<(&'a str, u32)>,
+    /// What stands before and after every text.
     start: Option<u32>,
+    end: Option<u32>,
     scheme: Scheme<'a>,
 }
 
@@ -131,17 +133,17 @@ impl<'a> Vocabulary<'a> {
                 "`tokenizer.ggml.model` is {model:?}, but only \"llama\" and \"gpt2\" are supported"
             ),
         };
-        let start = match get(file, "add_bos_token", Value::as_bool)?.unwrap_or(adds_start) {
-            true => {
-                let start = get(file, "bos_token_id", |id| id.as_u64()?.try_into().ok())?;
-                Some(
-                    start
-                        .or((model == "llama").then_some(1))
-                        .context("`tokenizer.ggml.bos_token_id` is missing")?,
-                )
+        let marker = |role: &str, added: bool, sentence_piece_id: u32| {
+            if !get(file, &format!("add_{role}_token"), Value::as_bool)?.unwrap_or(added) {
+                return Ok(None);
             }
-            false => None,
+            let key = format!("{role}_token_id");
+            let id = get(file, &key, |id| id.as_u64()?.try_into().ok())?;
+            let id = id.or((model == "llama").then_some(sentence_piece_id));
+            id.map(Some)
+                .with_context(|| format!("`tokenizer.ggml.{key}` is missing"))
         };
+        let (start, end) = (marker("bos", adds_start, 1)?, marker("eos", false, 2)?);
 
         let types = per_token(file, "token_type", Value::as_u64, NORMAL, texts.len())?;
         let ids = texts.iter().copied().zip(0..).collect();
@@ -158,6 +160,7 @@ impl<'a> Vocabulary<'a> {
             ids,
             special,
             start,
+            end,
             scheme,
         })
     }
@@ -182,6 +185,7 @@ impl<'a> Vocabulary<'a> {
             }
             ids.extend(special);
         }
+        ids.extend(self.end);
         Ok(ids)
     }
 

@@ -34,20 +34,17 @@ fn smollm2_is_as_accurate_as_transformers_in_bf16() {
         reference(&folder, "logits"),
         reference(&folder, "bf16_error")[0],
     );
-    let sample = |tokens, arguments| -> Vec<f32> {
-        logits(&model, tokens, arguments)
+    let sample = |arguments| -> Vec<f32> {
+        logits(&model, &tokens, arguments)
             .chunks(VOCABULARY)
             .flat_map(|row| row.iter().step_by(STRIDE))
             .copied()
             .collect()
     };
-    let prefill = sample(&tokens, &[]);
+    let prefill = sample(&[]);
     assert_within(&prefill, &exact, limit, "prefill");
-    let singly = sample(&tokens[..32], &["--chunk", "1"]);
-    assert_within(
-        &singly,
-        &prefill[..singly.len()],
-        limit / 2.0,
-        "token by token",
-    );
+    // The two round the same values to bf16 after sums in different orders, so they differ as much as either errs.
+    let singly = sample(&["--chunk", "1"]);
+    assert_within(&singly, &exact, limit, "token by token");
+    assert_within(&singly, &prefill, limit, "token by token, against prefill");
 }
