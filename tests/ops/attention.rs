@@ -372,7 +372,7 @@ fn check_position(dtype: DType, sizes: Sizes, options: Attend, mask: Option<&Dat
     check(&qkv, mask, options);
     let held = Data::new([DType::I32, DType::I64][start % 2], &[], [start as f64]);
     run(
-        case(&qkv, mask, options, Some(&held)).builtin_only(),
+        case(&qkv, mask, options, Some(&held)),
         mask.is_some(),
         options,
     );

@@ -121,11 +121,14 @@ fn a_position_out_of_range_is_an_error_that_shows_it() {
             Err(Error::Index { index, .. }) => assert_eq!(index, bad),
             other => panic!("position {bad} on {} gave {other:?}", label(device)),
         };
-        refused(x.rope(Rope::new(&table, &table).at(&position)).map(drop));
-        refused(
-            x.attention(&cache, &cache, Attention::causal().at(&position))
-                .map(drop),
-        );
+        for route in [Route::Builtin, Route::Composed] {
+            let x = x.to_device(&device.require(route)).unwrap();
+            refused(x.rope(Rope::new(&table, &table).at(&position)).map(drop));
+            refused(
+                x.attention(&cache, &cache, Attention::causal().at(&position))
+                    .map(drop),
+            );
+        }
         let before = cache.to_bytes().unwrap();
         refused(ops::append(device, &x, &position, cache.view_mut().unwrap()).map(drop));
         assert_eq!(cache.to_bytes().unwrap(), before);

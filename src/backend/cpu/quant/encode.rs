@@ -5,78 +5,102 @@
 
 use half::f16;
 
-use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide};
+use super::per_format;
+use crate::backend::cpu::Cpu;
+use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide, on_isa};
 use crate::data::Quant;
-use crate::data::blocks::{BlockSpec, Codes, Field, Plane, Scale, SubScales};
+use crate::data::blocks::{BlockSpec, Codes, Field, Plane, Scale};
 
 /// By how many codes a group's range is stretched or shrunk before a fit. Formats of one group try
 /// only the first, since a KV cache runs them on every token.
 const STRETCHES: [f32; 7] = [0.0, -0.9, -0.6, -0.3, 0.3, 0.6, 0.9];
-const MAX_GROUPS: usize = 16;
+/// The values that are encoded together: one block in two levels, or several others.
+const BATCH: usize = 256;
+const MAX_GROUPS: usize = BATCH / LANES;
 /// Adding this leaves no bit for a fraction, and the integer in the low bits.
 const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Packs `values`, which are whole blocks, into `out`. `format` must be one that `can_quantize`.
 ///
 /// A block with a value that is not finite reads back with no finite value.
-#[inline(always)]
-pub(in crate::backend::cpu) fn encode<S: Simd>(format: Quant, values: &[f32], out: &mut [u8]) {
-    // A copy for each format, in which its description is a constant.
-    macro_rules! formats {
-        ($($format:ident)*) => {
-            match format {
-                $(Quant::$format => {
-                    let spec = Quant::$format.spec();
-                    for (values, block) in values.chunks_exact(spec.len).zip(out.chunks_exact_mut(spec.bytes)) {
-                        encode_block::<S>(spec, values, block);
-                    }
-                })*
-                _ => unreachable!("an op refuses to write {format}"),
-            }
-        };
+pub(super) fn encode(cpu: &Cpu, format: Quant, values: &[f32], out: &mut [u8]) {
+    per_format!(format, |F| encode_as::<F>(cpu, values, out));
+}
+
+/// Each format has an entry of its own, and `if const` leaves out what it does not use: without
+/// optimisation, all that is inlined adds to one stack frame.
+fn encode_as<const F: usize>(cpu: &Cpu, values: &[f32], out: &mut [u8]) {
+    if const { Quant::ALL[F].can_quantize() } {
+        // SAFETY: the features are this processor's.
+        unsafe {
+            on_isa!(cpu.features, |S| {
+                let batches = out.chunks_mut(BATCH / spec::<F>().len * spec::<F>().bytes);
+                for (values, blocks) in values.chunks(BATCH).zip(batches) {
+                    encode_batch::<S, F>(values, blocks);
+                }
+            });
+        }
+    } else {
+        unreachable!("an op refuses to write {}", Quant::ALL[F]);
     }
-    formats!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4K Q6K Mxfp4);
 }
 
 #[inline(always)]
-fn encode_block<S: Simd>(spec: &BlockSpec, values: &[f32], block: &mut [u8]) {
+const fn spec<const F: usize>() -> &'static BlockSpec {
+    const { Quant::ALL[F].spec() }
+}
+
+#[inline(always)]
+fn all_finite<S: Simd>(values: &[f32]) -> bool {
     let mut zeros = Wide::<S>::splat(0.0);
     for part in values.as_chunks().0 {
-        zeros = Wide::from_array(part).mul_add(0.0, zeros);
+        zeros = zeros.or(Wide::from_array(part) * 0.0);
     }
-    if zeros.sum().is_nan() {
-        return block.fill(0xff);
-    }
+    zeros.sum() == 0.0
+}
 
-    block.fill(0);
-    let (mut lines, first) = (
-        [Line::default(); MAX_GROUPS],
-        Group::<S>::new(spec, values, 0),
-    );
-    match (spec.scale, spec.sub) {
-        (Scale::Half(at), Some(sub)) => lines = two_levels::<S>(spec, at, sub, values, block),
-        (Scale::Half(at), None) => {
-            lines[0] = first.fit();
-            put_half::<S>(block, at, lines[0].scale);
+/// Takes each step for all blocks before the next, so that their long chains of instructions overlap.
+#[inline(always)]
+fn encode_batch<S: Simd, const F: usize>(values: &[f32], out: &mut [u8]) {
+    let spec = spec::<F>();
+    out.fill(0);
+    let mut lines = [Line::default(); MAX_GROUPS];
+    let (Scale::Half(at) | Scale::Exponent(at) | Scale::E4m3(at)) = spec.scale;
+    for (index, block) in out.chunks_exact_mut(spec.bytes).enumerate() {
+        if const { self::spec::<F>().sub.is_some() } {
+            lines = two_levels::<S, F>(at, values, block);
+        } else if const { matches!(self::spec::<F>().scale, Scale::Exponent(_)) } {
+            (block[at], lines[index]) = Group::<S, F>::new(values, index).fit_exponent();
+        } else {
+            lines[index] = Group::<S, F>::new(values, index).fit();
+            put_half::<S>(block, at, lines[index].scale);
             if let Some(offset) = spec.offset {
-                put_half::<S>(block, offset.at, lines[0].offset);
+                put_half::<S>(block, offset.at, lines[index].offset);
             }
         }
-        (Scale::Exponent(at), _) => (block[at], lines[0]) = first.fit_exponent(),
-        (Scale::E4m3(_), _) => unreachable!("no format that can be written has these scales"),
     }
 
-    let mut bits = [0; MAX_GROUPS * LANES];
-    for (index, bits) in bits[..spec.len].chunks_exact_mut(spec.group).enumerate() {
-        let Wide([low, high]) = stored(
-            spec.codes,
-            Group::<S>::new(spec, values, index).codes(lines[index]),
-        );
-        bits.copy_from_slice(&[low.low_bytes(), high.low_bytes()].as_flattened()[..spec.group]);
+    let mut bits = [0; BATCH];
+    for (index, bits) in bits[..values.len()]
+        .chunks_exact_mut(spec.group)
+        .enumerate()
+    {
+        let codes = Group::<S, F>::new(values, index).codes(lines[index]);
+        let Wide([low, high]) = stored(spec.codes, codes);
+        bits[..LANES].copy_from_slice(&low.low_bytes());
+        bits[LANES..].copy_from_slice(&high.low_bytes()[..spec.group - LANES]);
     }
-    put_plane(block, spec.low, &bits[..spec.len], 0);
-    if let Some(high) = spec.high {
-        put_plane(block, high, &bits[..spec.len], spec.low.bits);
+
+    let clean = all_finite::<S>(values);
+    for (index, block) in out.chunks_exact_mut(spec.bytes).enumerate() {
+        let bits = &bits[index * spec.len..][..spec.len];
+        put_plane(block, spec.low, bits, 0);
+        if let Some(high) = spec.high {
+            put_plane(block, high, bits, spec.low.bits);
+        }
+        if !clean && !all_finite::<S>(&values[index * spec.len..][..spec.len]) {
+            block.fill(0xff);
+        }
     }
 }
 
@@ -88,17 +112,19 @@ struct Line {
 
 /// The values that share a line. A group of 16 is held twice, which changes no fit.
 #[derive(Clone, Copy)]
-struct Group<'a, S> {
-    spec: &'a BlockSpec,
+struct Group<S, const F: usize> {
     values: Wide<S>,
 }
 
-impl<'a, S: Simd> Group<'a, S> {
+impl<S: Simd, const F: usize> Group<S, F> {
+    const SPEC: &'static BlockSpec = spec::<F>();
+
     #[inline(always)]
-    fn new(spec: &'a BlockSpec, block: &[f32], index: usize) -> Self {
-        let halves = block[index * spec.group..][..spec.group].as_chunks().0;
+    fn new(block: &[f32], index: usize) -> Self {
+        let halves = block[index * Self::SPEC.group..][..Self::SPEC.group]
+            .as_chunks()
+            .0;
         Self {
-            spec,
             values: Wide([
                 S::from_array(halves[0]),
                 S::from_array(halves[halves.len() - 1]),
@@ -115,9 +141,12 @@ impl<'a, S: Simd> Group<'a, S> {
             } else {
                 line.scale.recip()
             };
-        let Codes::Table(table) = self.spec.codes else {
-            let (low, high) = code_range(self.spec);
+        if const { !matches!(Self::SPEC.codes, Codes::Table(_)) } {
+            let (low, high) = code_range(Self::SPEC);
             return ideal.max(low).min(high) + ROUNDER - ROUNDER;
+        }
+        let Codes::Table(table) = Self::SPEC.codes else {
+            unreachable!("other codes returned above")
         };
         // The first half of the table rises from zero, and the second half is its negative.
         let mut size = Wide::splat(0.0);
@@ -145,14 +174,14 @@ impl<'a, S: Simd> Group<'a, S> {
             scale: products / squares,
             offset: 0.0,
         };
-        if self.spec.offset.is_none() {
+        if const { Self::SPEC.offset.is_none() } {
             return through_zero;
         }
         let (count, codes, values) = (WIDE as f32, codes.sum(), self.values.sum());
         let scale = (count * products - codes * values) / (count * squares - codes * codes);
         let offset = (values - scale * codes) / count;
         // Offsets in two levels can only be subtracted.
-        if self.spec.sub.is_some() && offset > 0.0 {
+        if Self::SPEC.sub.is_some() && offset > 0.0 {
             through_zero
         } else {
             Line { scale, offset }
@@ -162,12 +191,12 @@ impl<'a, S: Simd> Group<'a, S> {
     /// `line` in f16, if the format stores it directly.
     #[inline(always)]
     fn storable(self, line: Line) -> Line {
-        if self.spec.sub.is_some() {
+        if const { Self::SPEC.sub.is_some() } {
             return line;
         }
         let [scale, offset] =
             S::narrow_f16([S::splat(line.scale), S::splat(line.offset)]).widen_f16();
-        let offset = if self.spec.offset.is_some() {
+        let offset = if Self::SPEC.offset.is_some() {
             offset.to_array()[0]
         } else {
             0.0
@@ -180,8 +209,8 @@ impl<'a, S: Simd> Group<'a, S> {
 
     #[inline(always)]
     fn fit(self) -> Line {
-        let (spec, (low, high)) = (self.spec, code_range(self.spec));
-        if let Codes::Signed = spec.codes {
+        let (spec, (low, high)) = (Self::SPEC, code_range(Self::SPEC));
+        if const { matches!(Self::SPEC.codes, Codes::Signed) } {
             // With 255 codes, a search gains next to nothing.
             return self.storable(Line {
                 scale: self.values.abs().greatest() / high,
@@ -254,16 +283,16 @@ impl<T> Best<T> {
 
 /// Fits each group, then writes its scale and offset as small multiples of the block's own.
 #[inline(always)]
-fn two_levels<S: Simd>(
-    spec: &BlockSpec,
+fn two_levels<S: Simd, const F: usize>(
     at: usize,
-    sub: SubScales,
     values: &[f32],
     block: &mut [u8],
 ) -> [Line; MAX_GROUPS] {
+    let spec = spec::<F>();
+    let sub = spec.sub.expect("the format has two levels");
     let (mut lines, groups) = ([Line::default(); MAX_GROUPS], spec.len / spec.group);
     for (index, line) in lines[..groups].iter_mut().enumerate() {
-        *line = Group::<S>::new(spec, values, index).fit();
+        *line = Group::<S, F>::new(values, index).fit();
     }
     let (low, high) = match sub.codes {
         Codes::Signed => (-128.0, 127.0),
@@ -294,7 +323,7 @@ fn two_levels<S: Simd>(
                 .map(|nudge| (ideal / unit + nudge).max(low).min(high) + ROUNDER - ROUNDER)
         };
         let (group, offsets) = (
-            Group::<S>::new(spec, values, index),
+            Group::<S, F>::new(values, index),
             near(-line.offset, offset_unit),
         );
         let mut best = Best(None);
@@ -356,6 +385,14 @@ fn placed(field: Field, bits: u8, from: usize) -> u8 {
 
 #[inline(always)]
 fn put_plane(block: &mut [u8], plane: Plane, codes: &[u8], from: usize) {
+    if (plane.bits, plane.span) == (1, 1) {
+        for (byte, &eight) in block[plane.at..].iter_mut().zip(codes.as_chunks().0) {
+            // The product gathers one bit of each byte in its top byte.
+            let ones = u64::from_le_bytes(eight) >> from & 0x0101_0101_0101_0101;
+            *byte = (ones.wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
+        }
+        return;
+    }
     for (run, codes) in codes.chunks_exact(plane.span).enumerate() {
         let field = plane.field(run * plane.span);
         for (byte, &bits) in block[field.byte..][..plane.span].iter_mut().zip(codes) {

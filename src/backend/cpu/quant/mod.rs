@@ -10,7 +10,6 @@ mod product;
 pub(super) use decode::dequantize;
 
 use super::rows::Rows;
-use super::simd::on_isa;
 use super::{Cpu, elementwise};
 use crate::data::Quant;
 
@@ -53,11 +52,7 @@ pub(super) unsafe fn quantize(
                 elementwise::convert(cpu, [staged, a.row(row).column(start)], 1, len);
                 to.write_bytes(0, out.dtype.bytes(len));
                 let blocks = std::slice::from_raw_parts_mut(to, out.dtype.bytes(len));
-                on_isa!(cpu.features, |S| encode::encode::<S>(
-                    format,
-                    &values[..len],
-                    blocks
-                ));
+                encode::encode(cpu, format, &values[..len], blocks);
             }
         }
     }

@@ -11,6 +11,19 @@ START, END = "<!-- `cargo xtask bench` writes from here -->", "<!-- to here -->"
 CHART = "cpu-ratios.svg"
 VERDICTS = {"met": "#2da44e", "ahead, below target": "#bf8700", "slower": "#cf222e"}
 
+METHOD = """\
+- The sides take turns with the same threads. A ratio is the median over those turns, and above 1
+  dlkern is better. `cargo xtask bench 'CASE'` repeats one.
+- On dlkern's side an op is a whole call of its `Tensor` method, which allocates the result. ONNX
+  Runtime and ggml run graphs that are built and allocated beforehand, with a small op 64 times in
+  one graph, so their figures hold no cost of a call.
+- With `copies=N`, each side takes turns among N weights, which then come from memory. Other inputs
+  stay in whichever cache holds them.
+- ggml has f32 activations throughout, an f16 cache for both 16-bit types, and the better of its plain
+  and repacked weights. "Other ops" are beside PyTorch, or ggml for the quantised ones.
+- Each model run is a new process on the same GGUF file, with no warm-up but the page cache, and
+  llama.cpp has the better of flash attention on and off. `transformers` is warmed up."""
+
 
 def verdict(row: Row) -> str:
     ratio = round(row.ratio, 2)
@@ -153,12 +166,6 @@ def chart(rows: list[Row]) -> str:
 
 def write(machine: str, rows: list[Row], extras: dict[str, list[Row]]) -> None:
     """`extras` are further runs, by their heading."""
-    method = (
-        "The sides take turns with the same threads, and a ratio is the median over those turns: above 1, dlkern is "
-        "better. An op is a whole call of its `Tensor` method, which allocates the result. With `copies=N`, both sides "
-        "take turns among N weights, which then come from memory; other inputs stay in whichever cache holds them. "
-        "`dlkern bench 'CASE'` times one case, and `cargo xtask bench 'CASE'` compares it."
-    )
     lines = [
         START,
         "",
@@ -166,7 +173,7 @@ def write(machine: str, rows: list[Row], extras: dict[str, list[Row]]) -> None:
         "",
         machine,
         "",
-        method,
+        METHOD,
         "",
         tally(rows),
         "",

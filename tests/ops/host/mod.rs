@@ -1,50 +1,16 @@
 //! The CPU as a guest in a host program: its threads, its memory and its settings.
 
-use std::alloc::{GlobalAlloc, Layout, System};
+mod memory;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use dlkern::ops::{self, Attention, Weight};
-use dlkern::{
-    CpuOptions, DType, Device, Isa, Op, Quant, Result, Route, Skip, Tensor, Threads, View, ViewMut,
-};
+use dlkern::ops::{Attention, Weight};
+use dlkern::{CpuOptions, DType, Device, Isa, Op, Quant, Result, Route, Skip, Tensor, Threads};
 
-use crate::attention::{CACHES, operands};
-use crate::capture::{Decoder, index};
+use crate::attention::operands;
 use crate::common::in_child;
 use crate::harness::{Data, cpus, label, too_large};
-
-/// Counts what the whole process asks for, so tests that read it run alone in a child.
-struct Counting(AtomicUsize);
-
-#[global_allocator]
-static ALLOCATED: Counting = Counting(AtomicUsize::new(0));
-
-// SAFETY: every call is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.0.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        self.0.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-fn bytes_allocated(work: impl FnOnce()) -> usize {
-    let before = ALLOCATED.0.load(Relaxed);
-    work();
-    ALLOCATED.0.load(Relaxed) - before
-}
 
 fn threads(count: usize) -> CpuOptions {
     CpuOptions::default().threads(count)
@@ -184,85 +150,6 @@ fn large_ops_work_after_a_fork() {
             };
             assert_eq!(status, 0);
             work.expect(&device, &want);
-        },
-    );
-}
-
-#[test]
-fn decoding_and_ops_on_slices_allocate_nothing() {
-    in_child(
-        |_| {},
-        || {
-            for (device, dtype) in
-                cpus(&threads(1)).flat_map(|device| CACHES.map(|dtype| (device.clone(), dtype)))
-            {
-                let decoder = Decoder::new(&device, 1500);
-                let (token, mut position, mut cache) =
-                    (index(&device, 3), index(&device, 0), decoder.cache(dtype));
-                let (graph, _) = device
-                    .capture(|| decoder.step(&token, (&position).into(), &mut cache))
-                    .unwrap();
-                let (a, mut out) = ([1.0f32; 64], [0.0f32; 64]);
-                let mut step = |at: i64| {
-                    position.write(&[at])?;
-                    graph.replay()?;
-                    ops::softmax(
-                        &device,
-                        View::new(&a, &[2, 32])?,
-                        -1,
-                        ViewMut::new(&mut out, &[2, 32])?,
-                    )
-                };
-                // Scratch memory is kept from the first step, which must allow for a full cache.
-                step(0).unwrap();
-                let bytes = bytes_allocated(|| {
-                    [1, 2, 70, 600, 1499]
-                        .into_iter()
-                        .for_each(|at| _ = step(at).unwrap())
-                });
-                assert_eq!(bytes, 0, "{dtype} on {}", label(&device));
-            }
-        },
-    );
-}
-
-#[test]
-fn large_attention_and_quantised_products_need_only_tiles() {
-    if too_large() {
-        return;
-    }
-    in_child(
-        |_| {},
-        || {
-            let cpu = Device::cpu_with(threads(2))
-                .unwrap()
-                .require(Route::Builtin);
-            let zeros = |dtype, shape: &[usize]| Tensor::zeros(&cpu, dtype, shape).unwrap();
-            // The scores of one head would take 4 MiB, and its keys in f32 8 MiB.
-            for (dtype, queries) in CACHES
-                .into_iter()
-                .flat_map(|dtype| [(dtype, 1), (dtype, 32)])
-            {
-                let [q, mut out] = [0; 2].map(|_| zeros(DType::F32, &[1, 2, queries, 64]));
-                let cache = zeros(dtype, &[1, 1, 32_768, 64]);
-                let bytes = bytes_allocated(|| {
-                    _ = ops::attention(&cpu, &q, &cache, &cache, Attention::causal(), &mut out)
-                        .unwrap()
-                });
-                assert!(
-                    bytes < 1 << 20,
-                    "{queries} queries over {dtype} took {bytes} bytes"
-                );
-            }
-            // Expanded to one byte a value, the weight would take 8 MiB.
-            let (a, weight) = (
-                zeros(DType::F32, &[9, 2048]),
-                zeros(Quant::Q4K.into(), &[4096, 2048]),
-            );
-            let mut out = zeros(DType::F32, &[9, 4096]);
-            let bytes =
-                bytes_allocated(|| _ = ops::linear(&cpu, &a, &weight, None, &mut out).unwrap());
-            assert!(bytes < 2 << 20, "a quantised product took {bytes} bytes");
         },
     );
 }
