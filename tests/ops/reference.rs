@@ -1,6 +1,6 @@
 //! What each op means, in float64, with the error that f32 arithmetic may add.
 
-use dlkern::{DType, Quant};
+use dlkern::DType;
 
 use crate::harness::{Data, Want};
 
@@ -200,57 +200,50 @@ pub fn attention([q, k, v]: [&Data; 3], mask: Option<&Data>, options: Attend) ->
     let scale = options
         .scale
         .map_or((dim.max(1) as f64).sqrt().recip(), f64::from);
-    // A kernel may round the queries and the probabilities to the type of the cache.
-    let tolerance = [q, k, v].map(|data| match data.dtype {
-        DType::F32 => 100.0 * ULP,
-        DType::F16 => 4e-3,
-        DType::BF16 => 3e-2,
-        DType::Quant(Quant::Q8_0 | Quant::Q4_0) => 5e-2,
-        other => panic!("attention does not take {other}"),
-    });
+    // A kernel may round the probabilities to the result's dtype, and no further.
+    let tolerance = match q.dtype {
+        DType::F16 => 1.5e-3,
+        DType::BF16 => 1e-2,
+        _ => 50.0 * ULP,
+    };
     let shape = [batch, heads, queries, v.shape[3]];
-    Want::from_rows(
-        q.dtype,
-        &shape,
-        tolerance.into_iter().fold(0.0, f64::max),
-        |index| {
-            let (b, head, query) = (index[0], index[1], index[2]);
-            let row = |key| [b, head / (heads / k.shape[1]), key];
-            let score = |key: usize| {
-                let age = (query + keys) as i64 - (queries + key) as i64;
-                let future = age < 0 && (options.causal || options.window.is_some());
-                let past = options.window.is_some_and(|window| age >= window as i64);
-                let bias = mask.map_or(0.0, |mask| {
-                    match (mask.dtype, mask.at(&[b, head, query, key])) {
-                        (DType::Bool, keep) => keep.ln(),
-                        (_, bias) => bias,
-                    }
-                });
-                (!future && !past && bias != f64::NEG_INFINITY).then(|| {
-                    let raw = dot(q.row(index), k.row(&row(key))).0 * scale;
-                    (
-                        key,
-                        options
-                            .softcap
-                            .map(f64::from)
-                            .map_or(raw, |cap| cap * (raw / cap).tanh())
-                            + bias,
-                    )
-                })
-            };
-            let (seen, scores): (Vec<_>, Vec<_>) = (0..keys).filter_map(score).unzip();
-            let mut sums = vec![(0.0, 0.0); shape[3]];
-            for (&key, weight) in seen.iter().zip(softmax_line(&scores)) {
-                for ((sum, squares), value) in sums.iter_mut().zip(v.row(&row(key))) {
-                    *sum += weight * value;
-                    *squares += (weight * value).powi(2);
+    Want::from_rows(q.dtype, &shape, tolerance, |index| {
+        let (b, head, query) = (index[0], index[1], index[2]);
+        let row = |key| [b, head / (heads / k.shape[1]), key];
+        let score = |key: usize| {
+            let age = (query + keys) as i64 - (queries + key) as i64;
+            let future = age < 0 && (options.causal || options.window.is_some());
+            let past = options.window.is_some_and(|window| age >= window as i64);
+            let bias = mask.map_or(0.0, |mask| {
+                match (mask.dtype, mask.at(&[b, head, query, key])) {
+                    (DType::Bool, keep) => keep.ln(),
+                    (_, bias) => bias,
                 }
-            }
-            // One scale for the row: a key's share can be off where its own value happens to be small.
-            let size = sums.iter().fold(0.0, |most, &(sum, squares)| {
-                f64::max(most, f64::sqrt(squares).max(sum.abs()))
             });
-            sums.iter().map(|&(sum, _)| (sum, size)).collect()
-        },
-    )
+            (!future && !past && bias != f64::NEG_INFINITY).then(|| {
+                let raw = dot(q.row(index), k.row(&row(key))).0 * scale;
+                (
+                    key,
+                    options
+                        .softcap
+                        .map(f64::from)
+                        .map_or(raw, |cap| cap * (raw / cap).tanh())
+                        + bias,
+                )
+            })
+        };
+        let (seen, scores): (Vec<_>, Vec<_>) = (0..keys).filter_map(score).unzip();
+        let mut sums = vec![(0.0, 0.0); shape[3]];
+        for (&key, weight) in seen.iter().zip(softmax_line(&scores)) {
+            for ((sum, squares), value) in sums.iter_mut().zip(v.row(&row(key))) {
+                *sum += weight * value;
+                *squares += (weight * value).powi(2);
+            }
+        }
+        // One scale for the row: a key's share can be off where its own value happens to be small.
+        let size = sums.iter().fold(0.0, |most, &(sum, squares)| {
+            f64::max(most, f64::sqrt(squares).max(sum.abs()))
+        });
+        sums.iter().map(|&(sum, _)| (sum, size)).collect()
+    })
 }

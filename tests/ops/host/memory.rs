@@ -3,13 +3,12 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use dlkern::ops::{self, Attention};
-use dlkern::{DType, Device, Quant, Route, Tensor, View, ViewMut};
+use dlkern::{View, ViewMut, ops};
 
 use super::threads;
 use crate::attention::CACHES;
 use crate::capture::{Decoder, index};
-use crate::harness::{cpus, label, too_large};
+use crate::harness::{cpus, label};
 
 /// Counts for each thread, so the devices here have only the caller's.
 struct Counting;
@@ -78,38 +77,67 @@ fn decoding_and_ops_on_slices_allocate_nothing() {
     }
 }
 
+/// By how much `work` raises this process's peak memory. Large blocks are mapped, and never pass
+/// the allocator.
+#[cfg(target_os = "linux")]
+fn peak_growth_bytes(work: impl FnOnce() -> dlkern::Result<dlkern::Tensor>) -> usize {
+    let peak = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let mut words = status
+            .split_whitespace()
+            .skip_while(|word| *word != "VmHWM:");
+        words.nth(1).unwrap().parse::<usize>().unwrap() << 10
+    };
+    let before = peak();
+    work().unwrap();
+    peak().saturating_sub(before)
+}
+
 #[test]
+#[cfg(target_os = "linux")]
 fn large_attention_and_quantised_products_need_only_tiles() {
-    if too_large() {
+    use dlkern::{DType, Device, Quant, Route, Tensor, ops::Attention};
+    const LIMIT: usize = 2 << 20;
+    if crate::harness::too_large() {
         return;
     }
-    let cpu = Device::cpu_with(threads(1))
-        .unwrap()
-        .require(Route::Builtin);
-    let zeros = |dtype, shape: &[usize]| Tensor::zeros(&cpu, dtype, shape).unwrap();
-    let seen = bytes_allocated(|| zeros(DType::U8, &[1]).broadcast(&[4 << 20])?.copy());
-    assert!(seen >= 4 << 20, "the count misses the device's memory");
+    let alone = || {
+        let cpu = Device::cpu_with(threads(2))
+            .unwrap()
+            .require(Route::Builtin);
+        // Zeros that are only read take no memory.
+        let zeros = |dtype, shape: &[usize]| Tensor::zeros(&cpu, dtype, shape).unwrap();
+        // The scores of one head would take 4 MiB, and its keys in f32 8 MiB.
+        for (dtype, queries) in CACHES
+            .into_iter()
+            .flat_map(|dtype| [(dtype, 1), (dtype, 32)])
+        {
+            let attend = |keys| {
+                let cache = zeros(dtype, &[1, 1, keys, 64]);
+                zeros(DType::F32, &[1, 2, queries, 64]).attention(
+                    &cache,
+                    &cache,
+                    Attention::causal(),
+                )
+            };
+            // A small call first, which pages in the code.
+            attend(600).unwrap();
+            let bytes = peak_growth_bytes(|| attend(32_768));
+            assert!(
+                bytes < LIMIT,
+                "{queries} queries over {dtype} took {bytes} bytes"
+            );
+        }
+        // Expanded to one byte a value, the weight would take 8 MiB.
+        let multiply = |rows| {
+            zeros(DType::F32, &[9, 2048]).linear(&zeros(Quant::Q4K.into(), &[rows, 2048]), None)
+        };
+        multiply(64).unwrap();
+        let bytes = peak_growth_bytes(|| multiply(4096));
+        assert!(bytes < LIMIT, "a quantised product took {bytes} bytes");
 
-    // The scores of one head would take 4 MiB, and its keys in f32 8 MiB.
-    for (dtype, queries) in CACHES
-        .into_iter()
-        .flat_map(|dtype| [(dtype, 1), (dtype, 32)])
-    {
-        let (q, cache) = (
-            zeros(DType::F32, &[1, 2, queries, 64]),
-            zeros(dtype, &[1, 1, 32_768, 64]),
-        );
-        let bytes = bytes_allocated(|| q.attention(&cache, &cache, Attention::causal()));
-        assert!(
-            bytes < 1 << 20,
-            "{queries} queries over {dtype} took {bytes} bytes"
-        );
-    }
-    // Expanded to one byte a value, the weight would take 8 MiB.
-    let (a, weight) = (
-        zeros(DType::F32, &[9, 2048]),
-        zeros(Quant::Q4K.into(), &[4096, 2048]),
-    );
-    let bytes = bytes_allocated(|| a.linear(&weight, None));
-    assert!(bytes < 2 << 20, "a quantised product took {bytes} bytes");
+        let seen = peak_growth_bytes(|| zeros(DType::U8, &[2 * LIMIT]).copy());
+        assert!(seen >= LIMIT, "the measure misses the device's memory");
+    };
+    crate::common::in_child(|_| {}, alone);
 }
