@@ -70,6 +70,17 @@ macro_rules! binary {
     )*};
 }
 
+/// Keeps integer sums in the order that they were written. The compiler would regroup a tile's
+/// chains of additions, and then run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut sum: __m256i) -> __m256i {
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 /// Packing and shuffling work within 128-bit halves; this restores the order of the 64-bit parts.
 #[inline(always)]
 fn in_order(packed: __m256i) -> __m256i {
@@ -343,10 +354,10 @@ impl Simd for Avx2 {
                 8 => _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)),
                 _ => _mm256_maddubs_epi16(w, a),
             };
-            match BITS {
+            pinned(match BITS {
                 ..=4 => _mm256_add_epi16(sum, pairs),
                 _ => _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
-            }
+            })
         }))
     }
 
