@@ -26,8 +26,8 @@ pub fn append<'a>(
             let target = cache.narrow(-2, start..start + rows)?;
             call.builtin_steps(|device, op| target.copy_from(device, op, &a))?
         }
-        // SAFETY: `check` compared the shapes and dtypes, and the kernel checks the position.
         Position::In(at) => {
+            // SAFETY: `check` compared the shapes and dtypes, and the kernel checks the position.
             unsafe { call.builtin(Kernel::Append, [Some(&cache), Some(&a), Some(&at)]) }?
         }
     };

@@ -9,7 +9,7 @@ use super::operands::{
 use crate::backend::{Allocation, Kernel};
 use crate::data::{DType, Layout, broadcast_shapes};
 use crate::device::{Buffer, Device, Dispatch, Op};
-use crate::tensor::{Tensor, View};
+use crate::tensor::{Pages, Tensor, View};
 use crate::{Error, Result};
 
 /// The matrix product, with PyTorch's rules for vectors and for broadcasting leading axes.
@@ -106,6 +106,7 @@ impl Weight {
         weight_dims(&tensor.view())?;
         let (device, View(arg)) = (tensor.device(), tensor.view());
         device.refuse_in_capture("preparing a weight")?;
+        tensor.advise(Pages::Load);
         // SAFETY: the tensor is a live matrix on this device.
         let Some(allocation) =
             arg.with_host_access(|| unsafe { device.backend().repack(&arg.operand) })?

@@ -73,7 +73,7 @@ impl Tensor {
             })?;
         if device.id() != DeviceId::Cpu || !bytes.as_ptr().addr().is_multiple_of(dtype.align()) {
             let copy = Self::from_bytes(device, dtype, shape, bytes);
-            evict(map, offset_bytes, len_bytes);
+            Pages::Evict.apply(map, offset_bytes, len_bytes);
             return copy;
         }
         let handle = Handle(bytes.as_ptr().cast_mut());
@@ -97,10 +97,14 @@ impl Tensor {
 
     /// Stops counting a mapped tensor's pages as this process's memory, until they are read again.
     pub fn evict(&self) {
+        self.advise(Pages::Evict);
+    }
+
+    /// Tells the system what a mapped tensor's pages are needed for.
+    pub(crate) fn advise(&self, advice: Pages) {
         if let Some(map) = self.buffer.mapping() {
-            let start = self.buffer.handle.0.addr() - map.as_ptr().addr()
-                + self.dtype.bytes(self.layout.offset);
-            evict(
+            let start = self.view().0.operand.address().addr() - map.as_ptr().addr();
+            advice.apply(
                 map,
                 start,
                 self.dtype
@@ -225,14 +229,29 @@ fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     })
 }
 
-#[cfg(unix)]
-fn evict(map: &Mmap, offset_bytes: usize, len_bytes: usize) {
-    // SAFETY: the pages of a read-only file mapping come back from the file, unchanged. The advice
-    // only saves memory, so its failure does not matter.
-    let _ = unsafe {
-        map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset_bytes, len_bytes)
-    };
+/// Advice on a mapped file. It only saves time or memory, so its failure does not matter.
+#[derive(Clone, Copy)]
+pub(crate) enum Pages {
+    /// Read them now, in one sequential pass, and not fault by fault.
+    Load,
+    Evict,
 }
 
-#[cfg(not(unix))]
-fn evict(_: &Mmap, _: usize, _: usize) {}
+impl Pages {
+    #[cfg(unix)]
+    fn apply(self, map: &Mmap, offset_bytes: usize, len_bytes: usize) {
+        #[cfg(target_os = "linux")]
+        use memmap2::Advice::PopulateRead as Load;
+        #[cfg(not(target_os = "linux"))]
+        use memmap2::Advice::WillNeed as Load;
+        use memmap2::UncheckedAdvice::DontNeed;
+        let _ = match self {
+            Self::Load => map.advise_range(Load, offset_bytes, len_bytes),
+            // SAFETY: the pages of a read-only file mapping come back from the file, unchanged.
+            Self::Evict => unsafe { map.unchecked_advise_range(DontNeed, offset_bytes, len_bytes) },
+        };
+    }
+
+    #[cfg(not(unix))]
+    fn apply(self, _: &Mmap, _: usize, _: usize) {}
+}

@@ -7,6 +7,7 @@ mod view;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use host::Pages;
 pub use view::{View, ViewMut};
 
 use crate::backend::Operand;

@@ -44,8 +44,8 @@ unsafe fn zip<S: Simd>(
 /// The value of a row that is broadcast from one element.
 #[inline(always)]
 unsafe fn repeated<S: Simd>(row: Rows) -> Wide<S> {
-    // SAFETY: the row is not empty.
     Wide::splat(if row.step == 0 {
+        // SAFETY: the row is not empty.
         unsafe { row.get(0) }
     } else {
         0.0

@@ -96,8 +96,8 @@ impl Cpu {
             unreachable!("two axes")
         };
         let [out, indices, b] = [out, indices, b].map(|operand| Rows::of(operand, 0));
-        // SAFETY: there are `count` indices.
         (0..count).try_for_each(|i| {
+            // SAFETY: there are `count` indices.
             unsafe { checked("scatter_add", indices, i, len, false) }.map(drop)
         })?;
 

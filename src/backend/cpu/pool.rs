@@ -198,9 +198,8 @@ impl Board {
                 {
                     last_job = state / NEXT_JOB;
                     // SAFETY: the caller keeps the job posted and alive while this worker is counted.
-                    if let Some((_, work)) =
-                        unsafe { *self.job.get() }.filter(|(threads, _)| number < *threads)
-                    {
+                    let job = unsafe { *self.job.get() };
+                    if let Some((_, work)) = job.filter(|(threads, _)| number < *threads) {
                         // SAFETY: as above.
                         if catch_unwind(AssertUnwindSafe(|| unsafe { (*work)(number) })).is_err() {
                             self.panicked.store(true, Relaxed);

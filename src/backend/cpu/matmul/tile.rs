@@ -199,8 +199,9 @@ impl Product {
 /// With `PAIRS`, the call must be inlined into `on_bf16!`.
 #[inline(always)]
 pub(super) unsafe fn multiply_add<S: Simd, const PAIRS: bool>(sum: S, a: S, b: S) -> S {
-    // SAFETY: the caller's promise.
     if PAIRS {
+        // SAFETY: the caller's promise.
+
         unsafe { sum.dot_bf16(a, b) }
     } else {
         a.mul_add(b, sum)

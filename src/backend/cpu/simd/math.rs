@@ -83,12 +83,14 @@ impl<S: Simd> Wide<S> {
     /// 2 to a power from -0.5 to 0.5. The fit is within 9.2e-8.
     #[inline(always)]
     fn exp2_fraction(self) -> Self {
+        #[allow(clippy::approx_constant, reason = "the fit moves it off ln 2")]
+        const LN_2_FITTED: f32 = 0.693_147;
         self.polynomial([
             0.001_326_472_4,
             0.009_671_512,
             0.055_507_336,
             0.240_222_42,
-            0.693_147,
+            LN_2_FITTED,
             1.0,
         ])
     }

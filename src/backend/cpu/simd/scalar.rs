@@ -79,8 +79,9 @@ impl Simd for Scalar {
     }
 
     unsafe fn load_columns(from: *const u8, row_bytes: usize) -> [Self; 4] {
-        // SAFETY: the caller's promise.
         from_fn(|column| {
+            // SAFETY: the caller's promise.
+
             Self(from_fn(|row| unsafe {
                 from.add(row * row_bytes + 4 * column)
                     .cast::<u32>()
