@@ -71,9 +71,8 @@ pub(crate) type Replay = Box<dyn Fn() -> Result<()> + Send + Sync>;
 
 /// One device. Any thread may call any method.
 ///
-/// Work runs in the order of the calls. The CPU finishes it before a call returns; elsewhere a
-/// failure that depends on data surfaces from the next [`download`](Self::download) or
-/// [`sync`](Self::sync).
+/// Work runs in the order of the calls. The CPU finishes it before a call returns. A GPU only waits
+/// for a kernel that reads an index or a position, so that the caller who gave a bad one gets the error.
 pub(crate) trait Backend: Any + Send + Sync {
     fn id(&self) -> DeviceId;
 

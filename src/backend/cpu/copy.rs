@@ -33,10 +33,9 @@ impl Cpu {
                 Some(axis) if out.dtype == a.dtype && out.strides().last() == Some(&1) => {
                     self.transpose(&out, &a, axis)
                 }
-                _ => {
-                    let (operands, _copies) = self.with_adjacent_rows([&out, &a])?;
-                    self.map_pieces(operands.each_ref(), 4, &kernel)
-                }
+                _ => self.with_adjacent_rows([&out, &a], |operands| {
+                    self.map_pieces(operands, 4, &kernel)
+                }),
             }
         }
     }
@@ -61,25 +60,27 @@ impl Cpu {
         }
     }
 
-    /// Replaces each large input that lies crosswise in memory by a contiguous copy.
+    /// Lends the operands, with a contiguous copy for each large input that lies crosswise in memory.
     ///
     /// The first operand is the output. An input that is the output itself stays as it is.
+    #[inline]
     pub(super) unsafe fn with_adjacent_rows<const N: usize>(
         &self,
         operands: [&Operand; N],
-    ) -> Result<([Operand; N], [Option<Block>; N])> {
-        let (mut adjacent, mut copies) = (operands.map(|operand| *operand), [const { None }; N]);
-        for i in 1..N {
-            if operands[i].handle != operands[0].handle
-                && operands[i].layout.len() >= WORTH_A_COPY
-                && crosswise_axis(operands[i]).is_some()
+        work: impl FnOnce([&Operand; N]) -> Result<()>,
+    ) -> Result<()> {
+        let (out, mut copies) = (operands[0].handle, [const { None }; N]);
+        let mut operands = operands;
+        for (operand, copy) in operands.iter_mut().zip(&mut copies) {
+            if crosswise_axis(operand).is_some()
+                && operand.handle != out
+                && operand.layout.len() >= WORTH_A_COPY
             {
                 // SAFETY: the operand is live.
-                let (copy, block) = unsafe { self.contiguous(operands[i]) }?;
-                (adjacent[i], copies[i]) = (copy, Some(block));
+                *operand = &copy.insert(unsafe { self.contiguous(operand) }?).0;
             }
         }
-        Ok((adjacent, copies))
+        work(operands)
     }
 
     /// A row-major copy, in which axes that repeat one element still do.

@@ -2,7 +2,7 @@
 
 use super::Cpu;
 use super::grid::RowKernel;
-use super::rows::{Rows, each_span};
+use super::rows::{Rows, each_span, favouring_f32};
 use super::simd::{Simd, Wide, on_isa};
 use crate::Result;
 use crate::backend::{Binary, Operand, Unary};
@@ -71,7 +71,10 @@ macro_rules! kernels {
     ($cpu:ident, $operands:expr, $walk:ident, match $value:ident { $($kind:path => $cycles:literal, |$($x:ident),*| $formula:expr;)* }) => {
         match $value {
             $($kind => $cpu.elementwise($operands, $cycles, &|rows, count, len| {
-                on_isa!($cpu.features, |S| $walk::<S>(*rows, count, len, #[inline(always)] |$($x),*| $formula));
+                on_isa!($cpu.features, |S| {
+                    let [out, $($x),*] = *rows;
+                    favouring_f32!(S, [out, $($x),*], $walk::<S>([out, $($x),*], count, len, #[inline(always)] |$($x),*| $formula))
+                });
                 Ok(())
             }),)*
         }
@@ -139,7 +142,10 @@ impl Cpu {
         }
         let ordered = super::grid::in_memory_order(operands);
         // SAFETY: the operands are live.
-        let (operands, _copies) = unsafe { self.with_adjacent_rows(ordered.each_ref()) }?;
-        self.map_pieces(operands.each_ref(), cycles, kernel)
+        unsafe {
+            self.with_adjacent_rows(ordered.each_ref(), |operands| {
+                self.map_pieces(operands, cycles, kernel)
+            })
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Cpu;
+use super::parallel::SMALL_CYCLES;
 use super::rows::Rows;
 use super::simd::WIDE;
 use crate::Result;
@@ -21,13 +22,12 @@ pub(super) struct Grid<const N: usize> {
 
 impl<const N: usize> Grid<N> {
     /// Walks `lens`, with each operand's row, that is its first position, given by `first`.
-    #[inline]
-    pub fn new(first: [Rows; N], lens: &[usize], strides: [&[usize]; N]) -> Self {
+    #[inline(always)]
+    pub fn new(mut first: [Rows; N], lens: &[usize], strides: [&[usize]; N]) -> Self {
         let (lens, strides) = coalesce(lens, strides);
-        let first = std::array::from_fn(|i| Rows {
-            row_bytes: first[i].dtype.bytes(strides[i][lens.len() - 1]),
-            ..first[i]
-        });
+        for (rows, strides) in first.iter_mut().zip(&strides) {
+            rows.row_bytes = rows.dtype.bytes(strides[lens.len() - 1]);
+        }
         Self {
             first,
             lens,
@@ -76,7 +76,7 @@ impl<const N: usize> Grid<N> {
     pub fn walk(
         &self,
         mut range: Range<usize>,
-        mut visit: impl FnMut([Rows; N], usize) -> Result<()>,
+        mut visit: impl FnMut(&[Rows; N], usize) -> Result<()>,
     ) -> Result<()> {
         let inner = self.lens[self.lens.len() - 1];
         let mut left = inner
@@ -87,7 +87,7 @@ impl<const N: usize> Grid<N> {
             };
         while !range.is_empty() {
             let count = left.min(range.len());
-            visit(self.at(range.start), count)?;
+            visit(&self.at(range.start), count)?;
             (range.start, left) = (range.start + count, inner);
         }
         Ok(())
@@ -106,12 +106,29 @@ impl Cpu {
         cycles: usize,
         kernel: RowKernel<'_, N>,
     ) -> Result<()> {
-        let (grid, len) = (
-            Grid::by_rows(operands),
-            operands[0].shape().last().copied().unwrap_or(1),
-        );
+        let shape = operands[0].shape();
+        let len = shape.last().copied().unwrap_or(1);
+        if shape.len() <= 2 && operands[0].layout.len().saturating_mul(cycles) < SMALL_CYCLES * WIDE
+        {
+            let mut rows = [Rows::floats(std::ptr::null_mut(), 0); N];
+            for i in 0..N {
+                rows[i] = Rows::of(operands[i], 0);
+            }
+            return kernel(&rows, if shape.len() == 2 { shape[0] } else { 1 }, len);
+        }
+        self.map_grid(&Grid::by_rows(operands), len, cycles, kernel)
+    }
+
+    /// Runs `kernel` on a grid's rows of `len` elements.
+    pub(super) fn map_grid<const N: usize>(
+        &self,
+        grid: &Grid<N>,
+        len: usize,
+        cycles: usize,
+        kernel: RowKernel<'_, N>,
+    ) -> Result<()> {
         self.for_each(grid.len(), cycles * (1 + len / WIDE), |range| {
-            grid.walk(range, |rows, count| kernel(&rows, count, len))
+            grid.walk(range, |rows, count| kernel(rows, count, len))
         })
     }
 
@@ -124,7 +141,7 @@ impl Cpu {
         kernel: RowKernel<'_, N>,
     ) -> Result<()> {
         let len = operands[0].layout.len();
-        if len <= PIECE
+        if len.saturating_mul(cycles) < SMALL_CYCLES * WIDE
             && operands
                 .iter()
                 .all(|operand| operand.layout.is_contiguous())
@@ -190,6 +207,7 @@ pub(super) fn in_memory_order<const N: usize>(operands: [&Operand; N]) -> [Opera
 }
 
 /// An axis other than the last along which `operand` is adjacent in memory, where the last is not.
+#[inline]
 pub(super) fn crosswise_axis(operand: &Operand) -> Option<usize> {
     let (shape, strides) = (operand.shape(), operand.strides());
     let last = shape

@@ -1,5 +1,7 @@
 //! Kernels that read indices and positions from memory.
 
+use std::ops::Range;
+
 use super::Cpu;
 use super::rows::{Rows, each_span};
 use super::simd::{WIDE, on_isa};
@@ -26,7 +28,7 @@ pub(super) unsafe fn position(
 }
 
 /// Reads index `i`, which with `from_end` may be negative.
-#[inline]
+#[inline(always)]
 unsafe fn checked(
     op: &'static str,
     indices: Rows,
@@ -48,6 +50,28 @@ unsafe fn checked(
     }
 }
 
+/// Gathers rows of one element.
+unsafe fn pick<T: Copy>(
+    to: Rows,
+    from: Rows,
+    indices: Rows,
+    picks: Range<usize>,
+    len: usize,
+) -> Result<()> {
+    for i in picks {
+        // SAFETY: the caller's promise, and the check.
+        unsafe {
+            let value = from
+                .row(checked("gather", indices, i, len, true)?)
+                .start
+                .cast::<T>()
+                .read();
+            to.row(i).start.cast::<T>().write(value);
+        }
+    }
+    Ok(())
+}
+
 impl Cpu {
     pub(super) unsafe fn gather(
         &self,
@@ -66,20 +90,17 @@ impl Cpu {
                 tasks.start += picks.len();
                 let [to, from] =
                     [out, a].map(|operand| Rows::of(operand, slab * operand.strides()[0]));
-                for i in picks {
-                    // SAFETY: the index is checked, and both rows have `inner` elements.
-                    unsafe {
-                        let (to, from) = (
-                            to.row(i),
-                            from.row(checked("gather", indices, i, len, true)?),
-                        );
-                        match (inner, a.dtype.block_bytes()) {
-                            (1, 4) => to.start.copy_from_nonoverlapping(from.start, 4),
-                            (1, 2) => to.start.copy_from_nonoverlapping(from.start, 2),
-                            _ => self.convert_rows([to, from], 1, inner)?,
-                        }
+                // SAFETY: each index is checked, and both rows have `inner` elements.
+                unsafe {
+                    match (inner, a.dtype.block_bytes()) {
+                        (1, 4) => pick::<u32>(to, from, indices, picks, len),
+                        (1, 2) => pick::<u16>(to, from, indices, picks, len),
+                        _ => picks.into_iter().try_for_each(|i| {
+                            let from = from.row(checked("gather", indices, i, len, true)?);
+                            self.convert_rows([to.row(i), from], 1, inner)
+                        }),
                     }
-                }
+                }?;
             }
             Ok(())
         })

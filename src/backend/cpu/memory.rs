@@ -3,17 +3,19 @@
 use std::alloc::{self, Layout};
 use std::cell::RefCell;
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::MmapMut;
 
-use crate::backend::DeviceId;
+use crate::backend::{Allocation, DeviceId, Handle, Owner};
 use crate::{Error, Result};
 
 const LINE: usize = 64;
 /// From this size the system allocator would map fresh pages for each request, and faulting them
 /// in takes longer than most ops.
 const MAPPED_FROM: usize = 128 << 10;
+/// From this size a block is worth huge pages.
+const HUGE_FROM: usize = 4 << 20;
 /// The most that is kept for reuse, in bytes and in blocks.
 const CACHE_LIMIT: (usize, usize) = (256 << 20, 32);
 /// The most that stays in the cache when it cannot serve a request, and so the most that it adds
@@ -109,7 +111,7 @@ fn map(len_bytes: usize, zeroed: bool) -> Option<MmapMut> {
     let mapping = MmapMut::map_anon(len_bytes).ok()?;
     // A result is written whole, so huge pages save it faults. Zeros, as in a KV cache, may never be.
     #[cfg(target_os = "linux")]
-    if !zeroed && len_bytes >= 4 << 20 {
+    if !zeroed && len_bytes >= HUGE_FROM {
         let _ = mapping.advise(memmap2::Advice::HugePage);
     }
     Some(mapping)
@@ -130,6 +132,34 @@ fn trim(cache: &mut Vec<MmapMut>, limit_bytes: usize) {
     {
         cache.remove(0);
     }
+}
+
+/// Memory for a weight, which is written once and read for every token.
+///
+/// Weights are often smaller than a huge page, so they follow each other in shared arenas. A model
+/// then loads with far fewer faults, and decodes with fewer misses of the page table.
+pub(super) fn weight_memory(len_bytes: usize) -> Result<Allocation> {
+    const ARENA: usize = 16 << 20;
+    /// A tiny weight is not worth keeping an arena alive for.
+    const SMALLEST: usize = 16 << 10;
+    /// The newest arena, and how much of it is given out.
+    static NEWEST: Mutex<(Weak<Block>, usize)> = Mutex::new((Weak::new(), 0));
+
+    let (SMALLEST..HUGE_FROM, Ok(mut newest)) = (len_bytes, NEWEST.try_lock()) else {
+        return Block::new(len_bytes, false).map(Allocation::from);
+    };
+    let (arena, start) = match newest.0.upgrade().filter(|_| newest.1 + len_bytes <= ARENA) {
+        Some(arena) => (arena, newest.1),
+        None => (Arc::new(Block::new(ARENA, false)?), 0),
+    };
+    *newest = (
+        Arc::downgrade(&arena),
+        start + len_bytes.next_multiple_of(LINE),
+    );
+    Ok(Allocation {
+        handle: Handle(arena.start().wrapping_add(start)),
+        owner: Owner::Other(Box::new(arena)),
+    })
 }
 
 thread_local! {

@@ -67,12 +67,17 @@ impl Cpu {
                 out.shape(),
                 [out.strides(), a.strides()],
             );
-            let along = |a: Rows, len| on_isa!(self.features, |S| along_row::<S>(kind, a, len));
             if len <= PIECE {
                 return self.for_each(grid.len(), 30 + len / 8, |range| {
                     grid.walk(range, |[out, a], count| {
-                        (0..count)
-                            .for_each(|row| write(kind, out.row(row), along(a.row(row), len), len));
+                        on_isa!(self.features, |S| for row in 0..count {
+                            write(
+                                kind,
+                                out.row(row),
+                                along_row::<S>(kind, a.row(row), len),
+                                len,
+                            );
+                        });
                         Ok(())
                     })
                 });
@@ -83,10 +88,11 @@ impl Cpu {
             self.for_each(grid.len() * pieces, PIECE / 8, |tasks| {
                 for task in tasks {
                     let start = task % pieces * PIECE;
-                    let partial = along(
+                    let (piece, len) = (
                         grid.at(task / pieces)[1].column(start),
                         PIECE.min(len - start),
                     );
+                    let partial = on_isa!(self.features, |S| along_row::<S>(kind, piece, len));
                     scratch.start().cast::<Partial>().add(task).write(Partial {
                         index: start + partial.index,
                         ..partial
@@ -151,6 +157,7 @@ impl Cpu {
     }
 }
 
+#[inline(always)]
 unsafe fn write(kind: Reduce, out: Rows, Partial { value, index }: Partial, len: usize) {
     // SAFETY: `out` starts at an element of the kernel's dtype.
     unsafe {

@@ -1,55 +1,74 @@
 //! Rotary position embedding.
 
-use super::rows::{Rows, Span, each_span};
+use super::grid::Grid;
+use super::rows::{Rows, Span, each_span, favouring_f32};
 use super::simd::{Simd, WIDE, Wide, on_isa};
 use super::{Cpu, index};
 use crate::Result;
-use crate::backend::{Args, Operand};
+use crate::backend::Args;
 
 impl Cpu {
     pub(super) unsafe fn rope(&self, interleaved: bool, args: Args<'_>) -> Result<()> {
-        let (&[batch, heads, seq, _], &[rows, half]) = (args[0].shape(), args[2].shape()) else {
+        let (&[batch, heads, seq, dim], &[rows, half]) = (args[0].shape(), args[2].shape()) else {
             unreachable!("four axes, and two")
         };
-        // SAFETY: the position is checked, and the tables are then given the leading axes of `a`.
-        unsafe {
-            let start = args
-                .get(4)
-                .map_or(Ok(0), |at| index::position("rope", at, seq, rows))?;
-            let table = |table: &Operand| -> Result<_> {
-                Ok(table.with(
-                    table
-                        .layout
-                        .narrow(0, start..start + seq)?
-                        .broadcast("rope", &[batch, heads, seq, half])?,
-                ))
-            };
-            let (mut operands, _copies) = self.with_adjacent_rows([
-                &args[0],
-                &args[1],
-                &table(&args[2])?,
-                &table(&args[3])?,
-            ])?;
-            // Follow the input's memory, which is often [B, S, H, D].
-            if operands[1].strides()[1] < operands[1].strides()[2] {
-                for operand in &mut operands {
-                    operand.layout = operand.layout.transpose(1, 2)?;
-                }
-            }
-            self.map_rows(operands.each_ref(), 6, &|rows, count, len| {
-                on_isa!(self.features, |S| rotate::<S>(
-                    interleaved,
-                    *rows,
-                    count,
-                    half
-                ));
-                let [out, a] = [rows[0], rows[1]].map(|rows| rows.column(2 * half));
+        let kernel = |rows: &[Rows; 4], count, len| {
+            let [out, a] = [0, 1].map(|i| rows[i].column(2 * half));
+            // SAFETY: `out` and `a` have rows of `len` floats, and the tables of `half`.
+            unsafe {
+                on_isa!(self.features, |S| {
+                    let [out, a, cos, sin] = *rows;
+                    favouring_f32!(
+                        S,
+                        [out, a, cos, sin],
+                        match interleaved {
+                            true => rotate::<S>(true, [out, a, cos, sin], count, half),
+                            false => rotate::<S>(false, [out, a, cos, sin], count, half),
+                        }
+                    )
+                });
                 if len == 2 * half || out.start == a.start {
                     Ok(())
                 } else {
                     self.convert_rows([out, a], count, len - 2 * half)
                 }
-            })
+            }
+        };
+        // SAFETY: the position is checked, so the tables have a row for each token.
+        unsafe {
+            let start = args
+                .get(4)
+                .map_or(Ok(0), |at| index::position("rope", at, seq, rows))?;
+            self.with_adjacent_rows(
+                [&args[0], &args[1], &args[2], &args[3]],
+                |[out, a, cos, sin]| {
+                    // Follow the input's memory, which is often [B, S, H, D].
+                    let order = if a.strides()[1] < a.strides()[2] {
+                        [0, 2, 1]
+                    } else {
+                        [0, 1, 2]
+                    };
+                    let axes = |values: &[usize]| [values[0], values[order[1]], values[order[2]]];
+                    let strides = [
+                        axes(out.strides()),
+                        axes(a.strides()),
+                        axes(&[0, 0, cos.strides()[0]]),
+                        axes(&[0, 0, sin.strides()[0]]),
+                    ];
+                    let first = [
+                        Rows::of(out, 0),
+                        Rows::of(a, 0),
+                        Rows::of(cos, 0).row(start),
+                        Rows::of(sin, 0).row(start),
+                    ];
+                    let grid = Grid::new(
+                        first,
+                        &axes(&[batch, heads, seq]),
+                        [&strides[0], &strides[1], &strides[2], &strides[3]],
+                    );
+                    self.map_grid(&grid, dim, 6, &kernel)
+                },
+            )
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::simd::{LANES, Simd, VECTOR, WIDE, Wide};
+use super::simd::{LANES, Simd, VECTOR, WIDE, Wide, prefetch};
 use crate::backend::Operand;
 use crate::data::DType;
 
@@ -67,7 +67,20 @@ macro_rules! each_span {
         )
     };
 }
-pub(super) use each_span;
+
+/// Evaluates `$body` in one of two copies. In the copy for rows that are all adjacent f32, their
+/// loads and stores do not branch, which a row in the first-level cache would feel.
+macro_rules! favouring_f32 {
+    ($S:ty, [$($rows:ident),*], $body:expr) => {
+        if <$S>::FUSED $(&& $rows.kind == $crate::backend::cpu::rows::Kind::F32)* {
+            $(let $rows = $crate::backend::cpu::rows::Rows { row_bytes: $rows.row_bytes, ..Rows::floats($rows.start, 0) };)*
+            $body
+        } else {
+            $body
+        }
+    };
+}
+pub(super) use {each_span, favouring_f32};
 
 impl Span {
     /// The span from `at` that ends by `end`.
@@ -108,13 +121,13 @@ impl Rows {
     }
 
     /// Adjacent f32 values, in rows of `row_stride`.
-    #[inline]
+    #[inline(always)]
     pub fn floats(start: *mut u8, row_stride: usize) -> Self {
         Self::new(start, DType::F32, row_stride, 1)
     }
 
     /// The last two axes of `operand`, or its only one, from `offset` elements past its first.
-    #[inline]
+    #[inline(always)]
     pub fn of(operand: &Operand, offset: usize) -> Self {
         let mut axes = operand.shape().iter().zip(operand.strides()).rev();
         let step = axes
@@ -213,6 +226,17 @@ impl Rows {
                     &values.to_array()[..len],
                 );
             }
+        }
+    }
+
+    /// Asks for the memory of a span, which need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, Span { at, .. }: Span) {
+        if self.kind == Kind::F32 {
+            prefetch(self.start.wrapping_add(4 * at));
+            prefetch(self.start.wrapping_add(4 * at + VECTOR));
+        } else {
+            prefetch(self.start.wrapping_add(2 * at));
         }
     }
 

@@ -6,7 +6,7 @@ use super::Cpu;
 use super::grid::crosswise_axis;
 use super::memory::Scratch;
 use super::reduce::{STRIP, TERMS, sum_of};
-use super::rows::{Kind, Rows, Span, each_span};
+use super::rows::{Kind, Rows, Span, each_span, favouring_f32};
 use super::simd::{Simd, WIDE, Wide, on_isa};
 use crate::Result;
 use crate::backend::Operand;
@@ -27,19 +27,23 @@ impl Cpu {
                     Ok(())
                 });
             }
-            let (operands, _copies) = self.with_adjacent_rows([out, a])?;
-            self.map_rows(operands.each_ref(), 16, &|&[out, a], count, len| {
-                // The powers wait for their sum in f32, which the output may be itself.
-                let scratch = (out.kind != Kind::F32)
-                    .then(|| Scratch::new(4 * len))
-                    .transpose()?;
-                let powers = scratch
-                    .as_ref()
-                    .map_or(out, |scratch| Rows::floats(scratch.start(), 0));
-                on_isa!(self.features, |S| for row in 0..count {
-                    along_row::<S>(out.row(row), a.row(row), powers.row(row).start, len);
-                });
-                Ok(())
+            self.with_adjacent_rows([out, a], |operands| {
+                self.map_rows(operands, 12, &|rows, count, len| {
+                    // The powers wait for their sum in f32, which the output may be itself.
+                    let scratch = (rows[0].kind != Kind::F32)
+                        .then(|| Scratch::new(4 * len))
+                        .transpose()?;
+                    let powers = scratch.as_ref().map(Scratch::start);
+                    on_isa!(self.features, |S| for row in 0..count {
+                        let (out, a) = (rows[0].row(row), rows[1].row(row));
+                        favouring_f32!(
+                            S,
+                            [out, a],
+                            along_row::<S>(out, a, powers.unwrap_or(out.start), len)
+                        );
+                    });
+                    Ok(())
+                })
             })
         }
     }
@@ -61,6 +65,9 @@ unsafe fn along_row<S: Simd>(out: Rows, a: Rows, powers: *mut u8, len: usize) {
             greatest.max(a.load(span).first(span.len, f32::NEG_INFINITY)));
         let greatest = Wide::splat(greatest.greatest());
         let total = sum_of!(S, len, |span| {
+            // Only this pass computes for long enough to hide the next row's way from memory.
+            a.row(1).prefetch(span);
+            out.row(1).prefetch(span);
             let values = power(a.load(span), greatest).first(span.len, 0.0);
             powers.store(span, values);
             values

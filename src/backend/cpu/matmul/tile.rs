@@ -4,7 +4,7 @@
 //! cache is never repacked. The other is packed into [`Strips`], with a row in each lane.
 
 use crate::backend::cpu::isa::Features;
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_bf16, on_isa, prefetch_far};
+use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_bf16, on_isa, prefetch};
 use crate::data::DType;
 
 /// Every tile's height divides this. Outputs have room for a multiple of it.
@@ -154,13 +154,19 @@ impl Product {
             let mut sums = [[S::zero(); WIDTH]; HEIGHT];
             // SAFETY: every row has `steps` words, every strip of `y` as many rows, and `out` is padded.
             unsafe {
-                let mut step = 0;
+                // The next tile's rows are asked for one after the other, as memory serves them fastest.
+                let (mut step, mut next_row, mut next_at) =
+                    (0, x.start.wrapping_add((first + HEIGHT) * x.row_bytes), 0);
                 while step < steps {
                     let line_end = steps.min(step + LANES);
-                    for r in 0..HEIGHT {
-                        prefetch_far(
-                            rows[r].wrapping_add(step * x.step_bytes + HEIGHT * x.row_bytes),
-                        );
+                    if x.step_bytes == 4 {
+                        for _ in 0..HEIGHT {
+                            prefetch(next_row.wrapping_add(next_at));
+                            next_at += VECTOR;
+                            if next_at >= 4 * steps {
+                                (next_row, next_at) = (next_row.wrapping_add(x.row_bytes), 0);
+                            }
+                        }
                     }
                     while step < line_end {
                         let mut columns = [S::zero(); WIDTH];

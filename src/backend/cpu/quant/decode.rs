@@ -149,17 +149,19 @@ unsafe fn plane_bits<S: Simd>(plane: Plane, block: *const u8, first: usize) -> S
 
 /// Sixteen values. Every product here is exact, so fusing them changes no bit.
 #[inline(always)]
-unsafe fn values<S: Simd>(spec: &BlockSpec, block: *const u8, first: usize) -> S {
+unsafe fn values<S: Simd>(
+    spec: &BlockSpec,
+    block: *const u8,
+    first: usize,
+    (scale, offset): (S, S),
+) -> S {
     // SAFETY: `block` is a whole block, and `first` lies within it.
     unsafe {
         let mut bits = plane_bits::<S>(spec.low, block, first);
         if let Some(high) = spec.high {
             bits = bits.or(plane_bits::<S>(high, block, first).shl(spec.low.bits));
         }
-        let (codes, (scale, offset)) = (
-            integers(spec.codes, bits),
-            scales::<S>(spec, block, first / spec.group),
-        );
+        let codes = integers(spec.codes, bits);
         // Adding a zero offset would lose the sign of a zero.
         if spec.offset.is_some() {
             codes.mul_add(scale, offset)
@@ -172,17 +174,24 @@ unsafe fn values<S: Simd>(spec: &BlockSpec, block: *const u8, first: usize) -> S
 #[inline(always)]
 unsafe fn expand<S: Simd, const F: usize>(to: *mut f32, from: *const u8, len: usize) {
     let spec = const { Quant::ALL[F].spec() };
-    for at in (0..len).step_by(WIDE) {
+    for step in 0..len / WIDE {
+        let at = step * WIDE;
         let (block, first) = (from.wrapping_add(at / spec.len * spec.bytes), at % spec.len);
         prefetch(block.wrapping_add(2048));
         // SAFETY: there are `len` values on both sides.
         unsafe {
+            let low = scales::<S>(spec, block, first / spec.group);
+            let high = if spec.group == WIDE {
+                low
+            } else {
+                scales(spec, block, first / spec.group + 1)
+            };
             Wide([
-                values::<S>(spec, block, first),
-                values(spec, block, first + LANES),
+                values(spec, block, first, low),
+                values(spec, block, first + LANES, high),
             ])
-            .store(to.add(at))
-        };
+            .store(to.add(at));
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The integer kernels of a product with a quantised weight.
 //!
 //! Each lane holds a weight row, so scales are applied to sixteen rows at once and nothing is
-//! summed across lanes. One activation row decodes the weight in registers. More rows decode a
+//! summed across lanes. A few activation rows decode the weight in registers. More rows decode a
 //! chunk into the first-level cache, where all formats look alike, and share one tile kernel.
 //!
 //! `F` is a format's place in `Quant::ALL`. All of these must be inlined into `on_int8!`.
@@ -101,55 +101,77 @@ fn closing<S: Simd, const F: usize>(
     }
 }
 
-/// Adds the products of one activation row with panels of `len` values that follow each other.
+/// Adds the products of `tiles` tiles of `ROWS` activation rows with `count` panels of `len` values
+/// that follow each other.
 #[inline(always)]
-pub(super) unsafe fn dot_panels<S: Simd, const F: usize>(
+pub(super) unsafe fn dot_panels<S: Simd, const F: usize, const ROWS: usize>(
     panels: *const u8,
     records: *const Record,
-    len: usize,
-    sums: &mut [[f32; LANES]],
+    [count, len, tiles]: [usize; 3],
+    out: Strips,
 ) {
     let (spec, shape) = const { (Quant::ALL[F].spec(), Shape::of(Quant::ALL[F])) };
     let (steps, groups) = (spec.len / STEP, STEP / spec.group);
-    for (panel, total) in sums.iter_mut().enumerate() {
-        let mut sum = S::from_array(*total);
+    let (step_bytes, tiles) = (
+        spec.bytes * LANES / steps,
+        if ROWS == 1 { 1 } else { tiles },
+    );
+    // Each tile asks for its share of a later chunk, so that memory never rests.
+    let pace = step_bytes / tiles;
+    for panel in 0..count {
+        let mut records = records.cast::<[Record; ROWS]>();
         for start in (0..len).step_by(CHUNK) {
-            let (chunk, chunk_len) = (
-                panels.wrapping_add(panel * shape.panel_bytes(len) + shape.panel_bytes(start)),
-                CHUNK.min(len - start),
-            );
-            for index in 0..chunk_len / spec.len {
-                let block = shape.block(chunk, chunk_len, index);
-                for step in 0..steps {
-                    let passed = (index * steps + step) * (spec.bytes * LANES / steps);
-                    for line in 0..(spec.bytes * LANES / steps).div_ceil(VECTOR) {
-                        prefetch(chunk.wrapping_add(passed + line * VECTOR + AHEAD_BYTES));
-                    }
-                    // SAFETY: there is a record for each step of the panel.
-                    unsafe {
-                        let record = &*records.add(start / STEP + index * steps + step);
-                        for group in 0..groups {
-                            let mut integers = opening::<S, F>(record, group);
-                            for quad in group * QUADS / groups..(group + 1) * QUADS / groups {
-                                integers = dot::<S, F>(
-                                    integers,
-                                    block.codes(step, quad),
-                                    &record.codes[quad],
-                                );
+            let chunk =
+                panels.wrapping_add(panel * shape.panel_bytes(len) + shape.panel_bytes(start));
+            let chunk_len = CHUNK.min(len - start);
+            let mut next = chunk.wrapping_add(AHEAD_BYTES + (step_bytes - pace) * (CHUNK / STEP));
+            // SAFETY: there are records for each step and tile, and `out` has whole tiles.
+            unsafe {
+                for tile in 0..tiles {
+                    let mut sums = [S::zero(); ROWS];
+                    for index in 0..chunk_len / spec.len {
+                        let block = shape.block(chunk, chunk_len, index);
+                        for step in 0..steps {
+                            for line in 0..step_bytes.div_ceil(VECTOR) {
+                                prefetch(next.wrapping_add(line * VECTOR));
                             }
-                            sum = closing::<S, F>(
-                                sum,
-                                integers,
-                                scales(spec, block, step * groups + group),
-                                record,
-                                group,
-                            );
+                            let rows = &*records;
+                            (next, records) = (next.wrapping_add(pace), records.add(1));
+                            for group in 0..groups {
+                                let mut integers = [S::zero(); ROWS];
+                                for row in 0..ROWS {
+                                    integers[row] = opening::<S, F>(&rows[row], group);
+                                }
+                                for quad in group * QUADS / groups..(group + 1) * QUADS / groups {
+                                    let weights = block.codes(step, quad);
+                                    for row in 0..ROWS {
+                                        integers[row] = dot::<S, F>(
+                                            integers[row],
+                                            weights,
+                                            &rows[row].codes[quad],
+                                        );
+                                    }
+                                }
+                                let factors = scales(spec, block, step * groups + group);
+                                for row in 0..ROWS {
+                                    sums[row] = closing::<S, F>(
+                                        sums[row],
+                                        integers[row],
+                                        factors,
+                                        &rows[row],
+                                        group,
+                                    );
+                                }
+                            }
                         }
+                    }
+                    for row in 0..ROWS {
+                        let to = out.at(panel, tile * ROWS + row);
+                        S::load(to).add(sums[row]).store(to);
                     }
                 }
             }
         }
-        *total = sum.to_array();
     }
 }
 

@@ -75,12 +75,17 @@ impl Cpu {
         };
         // SAFETY: the problem describes the operands.
         unsafe {
-            if m == 1 {
-                self.one_row(&problem)
+            if m == 1 || m <= 2 * TILE && self.has_wide_tiles() {
+                self.few_quantised_rows(&problem)
             } else {
                 self.many_rows(&problem)
             }
         }
+    }
+
+    /// Whether `on_int8!` picks a vector type that is `ROOMY`.
+    fn has_wide_tiles(&self) -> bool {
+        self.isa() == Isa::Avx512 && self.features.int8()
     }
 
     /// Writes records by chunk, tile, step and row within the tile: the order in which they are read.
@@ -144,69 +149,81 @@ impl Cpu {
             .map(|()| staging.cast_const())
     }
 
-    unsafe fn one_row(&self, problem: &Problem) -> Result<()> {
+    unsafe fn few_quantised_rows(&self, problem: &Problem) -> Result<()> {
         const GROUP: usize = 16;
         let Problem {
             format,
             shape,
+            m,
             n,
             k,
             ..
         } = *problem;
+        let tile = if m == 1 { 1 } else { TILE };
+        let (tiles, rows) = (m.div_ceil(tile), m.next_multiple_of(tile));
         self.spread(
             n.div_ceil(LANES),
             20 + shape.panel_bytes(k) / 12,
             |claims| {
-                let (_scratch, [records, staging]) =
-                    Scratch::areas([k / STEP * size_of::<Record>(), shape.panel_bytes(CHUNK)])?;
-                let records = records.cast::<Record>();
-                let groups = claims.flat_map(|panels| {
-                    panels
-                        .clone()
-                        .step_by(GROUP)
-                        .map(move |first| first..panels.end.min(first + GROUP))
-                });
-                let mut groups = groups.peekable();
+                let mut groups = claims
+                    .flat_map(|panels| {
+                        panels
+                            .clone()
+                            .step_by(GROUP)
+                            .map(move |first| first..panels.end.min(first + GROUP))
+                    })
+                    .peekable();
                 if let Some(panels) = groups.peek() {
                     prefetch_head(
                         problem.panel(panels.start),
                         shape.panel_bytes(k) * panels.len(),
                     );
                 }
+                let lens = [
+                    rows * (k / STEP) * size_of::<Record>(),
+                    GROUP * rows * VECTOR,
+                    shape.panel_bytes(CHUNK),
+                ];
+                let (_scratch, [records, sums, staging]) = Scratch::areas(lens)?;
+                let (records, sums) = (
+                    records.cast::<Record>(),
+                    Strips {
+                        start: sums,
+                        strip_bytes: rows * VECTOR,
+                    },
+                );
                 // SAFETY: every panel and chunk is clipped to the problem.
                 unsafe {
-                    self.quantize_activations(problem, 0..1, 1, records);
-                    let dot = |panels: *const u8, start: usize, len, sums: &mut [[f32; LANES]]| {
-                        let records = records.add(start / STEP);
-                        per_format!(format, |F| on_int8!(self.features, |S| dot_panels::<S, F>(
-                            panels, records, len, sums
-                        )));
+                    self.quantize_activations(problem, 0..m, tile, records);
+                    let dot = |panels: *const u8, start: usize, [count, len]: [usize; 2], sums| {
+                        let (records, sizes) =
+                            (records.add(start / STEP * rows), [count, len, tiles]);
+                        per_format!(format, |F| on_int8!(
+                            self.features,
+                            |S| if S::ROOMY && m > 1 {
+                                dot_panels::<S, F, TILE>(panels, records, sizes, sums)
+                            } else {
+                                dot_panels::<S, F, 1>(panels, records, sizes, sums)
+                            }
+                        ));
                     };
                     for panels in groups {
-                        let mut sums = [[0f32; LANES]; GROUP];
+                        sums.start.write_bytes(0, panels.len() * sums.strip_bytes);
                         if problem.repacked {
-                            dot(problem.panel(panels.start), 0, k, &mut sums[..panels.len()]);
+                            dot(problem.panel(panels.start), 0, [panels.len(), k], sums);
                         } else {
-                            for (panel, sums) in panels.clone().zip(sums.chunks_mut(1)) {
+                            for (i, panel) in panels.clone().enumerate() {
                                 for start in (0..k).step_by(CHUNK) {
                                     dot(
                                         self.chunk(problem, panel, start, staging)?,
                                         start,
-                                        CHUNK.min(k - start),
-                                        sums,
+                                        [1, CHUNK.min(k - start)],
+                                        sums.from(i, 0),
                                     );
                                 }
                             }
                         }
-                        self.store_panels(
-                            problem,
-                            Strips {
-                                start: sums.as_mut_ptr().cast(),
-                                strip_bytes: VECTOR,
-                            },
-                            panels,
-                            0..1,
-                        );
+                        self.store_panels(problem, sums, panels, 0..m);
                     }
                 }
                 Ok(())
@@ -224,11 +241,7 @@ impl Cpu {
             k,
             ..
         } = *problem;
-        let width = if self.isa() == Isa::Avx512 && self.features.int8() {
-            PANELS
-        } else {
-            1
-        };
+        let width = if self.has_wide_tiles() { PANELS } else { 1 };
         let (panels, bands) = (n.div_ceil(LANES), n.div_ceil(width * LANES));
         // Each part reads and decodes the whole weight, so a part is small only if that is small too.
         let least = if bands < 4 * self.thread_count {
@@ -324,9 +337,10 @@ impl Cpu {
                     const F: usize = Quant::$format as usize;
                     // SAFETY: the caller's promise.
                     return unsafe {
-                        on_int8!(self.features, |S| match S::ROOMY {
-                            true => multiply_tiles::<S, F, PANELS>(decoded, records, steps, rows, sums, ahead),
-                            false => multiply_tiles::<S, F, 1>(decoded, records, steps, rows, sums, ahead),
+                        on_int8!(self.features, |S| if S::ROOMY {
+                            multiply_tiles::<S, F, PANELS>(decoded, records, steps, rows, sums, ahead)
+                        } else {
+                            multiply_tiles::<S, F, 1>(decoded, records, steps, rows, sums, ahead)
                         })
                     };
                 }

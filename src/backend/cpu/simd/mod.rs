@@ -246,8 +246,19 @@ unsafe fn store_staged<S: Simd>(value: S, to: *mut u8, len_bytes: usize) {
 
 /// Asks for a cache line. The address need not be valid.
 #[inline(always)]
+#[allow(
+    unused_unsafe,
+    unused_variables,
+    reason = "other processors get no hint"
+)]
 pub(super) fn prefetch(line: *const u8) {
-    prefetch_to::<1>(line);
+    // SAFETY: a prefetch never faults, and both are in the base instruction sets.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
 }
 
 /// How far ahead of its reads a kernel that is bound by memory asks for it. The processor's own
@@ -258,34 +269,6 @@ pub(super) const AHEAD_BYTES: usize = 6144;
 pub(super) fn prefetch_head(start: *const u8, len_bytes: usize) {
     for line in (0..len_bytes.min(AHEAD_BYTES)).step_by(VECTOR) {
         prefetch(start.wrapping_add(line));
-    }
-}
-
-/// Like [`prefetch`], for a line that the first-level cache could not keep until its use.
-#[inline(always)]
-pub(super) fn prefetch_far(line: *const u8) {
-    prefetch_to::<2>(line);
-}
-
-#[inline(always)]
-#[allow(
-    unused_unsafe,
-    unused_variables,
-    reason = "other processors get no hint"
-)]
-fn prefetch_to<const LEVEL: u8>(line: *const u8) {
-    // SAFETY: a prefetch never faults, and these are in the base instruction sets.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-            match LEVEL {
-                1 => _mm_prefetch::<_MM_HINT_T0>(line.cast()),
-                _ => _mm_prefetch::<_MM_HINT_T1>(line.cast()),
-            }
-        }
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl{}keep, [{}]", const LEVEL, in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
 
