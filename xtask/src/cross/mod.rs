@@ -84,11 +84,18 @@ fn test(cargo: &mut Command) -> Result<()> {
     Ok(())
 }
 
-fn arm64_tests(toolchain: &Toolchain, processor: &str) -> Command {
-    let mut cargo = toolchain.cargo("test", LINUX_ARM64);
-    let qemu = format!("qemu-aarch64 -cpu {processor} -L /usr/aarch64-linux-gnu");
-    cargo.env(variable(LINUX_ARM64, "RUNNER"), qemu);
+/// Runs `cargo`'s tests under qemu, which is some thirty times slower, and so on a sample of the
+/// ops' cases unless the user has chosen one.
+fn emulated(mut cargo: Command, target: &str, qemu: &str) -> Command {
+    const SHRINK: &str = "DLKERN_TEST_SHRINK";
+    cargo.env(variable(target, "RUNNER"), qemu);
+    cargo.env(SHRINK, std::env::var_os(SHRINK).unwrap_or("12".into()));
     cargo
+}
+
+fn arm64_tests(toolchain: &Toolchain, processor: &str) -> Command {
+    let qemu = format!("qemu-aarch64 -cpu {processor} -L /usr/aarch64-linux-gnu");
+    emulated(toolchain.cargo("test", LINUX_ARM64), LINUX_ARM64, &qemu)
 }
 
 fn host_tests() -> Command {
@@ -99,7 +106,13 @@ fn host_tests() -> Command {
 
 fn arm64(toolchain: &Toolchain) -> Result<()> {
     // Emulated pointer authentication is slow, and no test needs it.
-    let newest = ["--test=loader", "--test=routes", "--test=ops", "--"];
+    let newest = [
+        "--test=loader",
+        "--test=routes",
+        "--test=formats",
+        "--test=ops",
+        "--",
+    ];
     test(
         arm64_tests(toolchain, "max,pauth=off")
             .args(newest)
@@ -109,9 +122,7 @@ fn arm64(toolchain: &Toolchain) -> Result<()> {
 }
 
 fn old_x86() -> Result<()> {
-    let mut cargo = host_tests();
-    cargo.env(variable(LINUX_X86_64, "RUNNER"), "qemu-x86_64 -cpu Nehalem");
-    test(cargo.arg("--test=ops"))
+    test(emulated(host_tests(), LINUX_X86_64, "qemu-x86_64 -cpu Nehalem").arg("--test=ops"))
 }
 
 fn macos(toolchain: &Toolchain) -> Result<()> {
