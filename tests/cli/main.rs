@@ -5,6 +5,8 @@ mod common;
 
 mod bench;
 mod doctor;
+#[cfg(unix)]
+mod inspect;
 mod run;
 
 use std::io::Write;

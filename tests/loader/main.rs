@@ -18,8 +18,6 @@ cfg_if::cfg_if! {
         #[cfg(target_os = "linux")]
         mod elf;
         mod files;
-        #[cfg(feature = "cli")]
-        mod inspect;
         mod macho;
         mod manifests;
         mod search;

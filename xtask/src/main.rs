@@ -5,7 +5,7 @@ mod cpu_library;
 mod cross;
 mod fuzz;
 mod gpu;
-#[allow(dead_code, reason = "tasks that use the rest are on their way")]
+mod layers;
 mod shell;
 
 use std::path::PathBuf;
@@ -40,6 +40,8 @@ enum Task {
     Bundle(gpu::BundleArgs),
     /// Write include/dlkern.h from the table of launchers.
     Header,
+    /// Check that each layer of the crate uses only those before it.
+    Layers,
     /// Prove the other targets: Linux arm64, old x86-64, macOS, Windows, static executables.
     Cross {
         /// Run only these checks.
@@ -86,6 +88,7 @@ fn main() -> Result<()> {
         Task::GpuTest(arguments) => gpu::test(&arguments),
         Task::Bundle(arguments) => gpu::bundle(&arguments),
         Task::Header => cpu_library::write_header(),
+        Task::Layers => layers::check(),
         Task::Cross { checks } => cross::run_checks(&checks),
         Task::Fuzz { seconds } => fuzz::run_for(seconds),
         Task::Bench(arguments) => bench::bench(&arguments),

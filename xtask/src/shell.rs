@@ -127,13 +127,3 @@ pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
             .args(packages))
     })
 }
-
-/// The prefix of a Python environment that holds these packages.
-pub fn venv(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    tool(name, packages, |prefix| {
-        run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
-        run(Command::new(prefix.join("bin/pip"))
-            .args(["install", "-q"])
-            .args(packages))
-    })
-}

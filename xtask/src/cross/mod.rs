@@ -98,9 +98,10 @@ fn arm64_tests(toolchain: &Toolchain, processor: &str) -> Command {
     emulated(toolchain.cargo("test", LINUX_ARM64), LINUX_ARM64, &qemu)
 }
 
+/// The same build as a plain `cargo test` makes.
 fn host_tests() -> Command {
     let mut cargo = shell::cargo();
-    cargo.args(["test", "--features=cli"]);
+    cargo.arg("test");
     cargo
 }
 

@@ -1,27 +1,28 @@
 //! `dlkern inspect`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::common::{Fixtures, command};
-use crate::support::{answering, c};
+use crate::common::Fixtures;
+use crate::{Outcome, dlkern};
 
 /// The output of a run that succeeds, or the one line of a run that exits with 1.
 fn inspect(library: &Path, flags: &[&str], deadline: &str) -> Result<String, String> {
-    let mut dlkern = command(env!("CARGO_BIN_EXE_dlkern"));
-    dlkern
-        .arg("inspect")
+    let mut command = dlkern(&["inspect"]);
+    command
         .arg(library)
         .args(flags)
         .env("DLKERN_PROBE_TIMEOUT", deadline);
-    let output = dlkern.output().unwrap();
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-    match output.status.code() {
-        Some(0) => Ok(stdout),
-        Some(1) if stdout.is_empty() && stderr.lines().count() == 1 => Err(stderr),
-        _ => panic!("{}: {stdout}{stderr}", output.status),
+    let Outcome {
+        status,
+        stdout,
+        stderr,
+    } = Outcome::of(&mut command);
+    match status {
+        0 => Ok(stdout),
+        1 if stdout.is_empty() && stderr.lines().count() == 1 => Err(stderr),
+        _ => panic!("{status}: {stdout}{stderr}"),
     }
 }
 
@@ -29,12 +30,14 @@ fn json(library: &Path, flags: &[&str]) -> Value {
     serde_json::from_str(&inspect(library, &[flags, &["--json"]].concat(), "120").unwrap()).unwrap()
 }
 
-fn on_load(statement: &str) -> String {
-    let includes = "#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>\n";
-    format!(
-        "{includes}__attribute__((constructor)) static void start(void) {{ {statement}; }} {}",
-        answering(1)
-    )
+/// Builds a library that runs `statement` as it loads.
+fn on_load(dir: &Fixtures, name: &str, statement: &str) -> Option<PathBuf> {
+    let source = format!(
+        "#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>
+        __attribute__((constructor)) static void start(void) {{ {statement}; }}
+        int datum = 1; int answer(void) {{ return 1; }}"
+    );
+    dir.c(name, &source, &[])
 }
 
 #[test]
@@ -72,7 +75,9 @@ fn survives_a_library_that_aborts_exits_or_hangs() {
         ("for (;;) pause()", "0.3", "hung"),
         (r#"for (;;) puts("noise")"#, "0.3", "hung"),
     ] {
-        let path = c!(dir, "hostile", &on_load(statement));
+        let Some(path) = on_load(&dir, "hostile", statement) else {
+            return;
+        };
         assert_eq!(
             json(&path, &[])["loaded"],
             false,
@@ -89,11 +94,9 @@ fn survives_a_library_that_aborts_exits_or_hangs() {
 #[test]
 fn resolves_a_symbol_whatever_the_library_prints() {
     let dir = Fixtures::new();
-    let path = c!(
-        dir,
-        "noisy",
-        &(on_load(r#"printf("{banner")"#) + "int datum = 1;")
-    );
+    let Some(path) = on_load(&dir, "noisy", r#"printf("{banner")"#) else {
+        return;
+    };
     assert_eq!(
         json(&path, &["--symbol", "answer"])["symbol"]["origin"],
         "where the file says"
@@ -126,4 +129,15 @@ fn a_bad_file_is_one_message() {
                 .contains("no such file")
         );
     }
+}
+
+#[test]
+fn prints_the_search_order() {
+    let mut command = dlkern(&["inspect", "--search-order"]);
+    let order = Outcome::of(command.env("DLKERN_LIBRARY_PATH", "/first")).stdout;
+    assert!(
+        order.starts_with("/first (DLKERN_LIBRARY_PATH)\n")
+            && order.contains("/usr/lib (system)\n"),
+        "{order}"
+    );
 }
