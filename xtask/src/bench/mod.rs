@@ -85,7 +85,7 @@ fn python(module: &str, name: &str, packages: &[&str], cmake: &str) -> Result<Co
         run(Command::new(prefix.join("bin/pip"))
             .args(install)
             .args(packages)
-            .env("CMAKE_ARGS", cmake))
+            .env("CMAKE_ARGS", format!("{cmake} -DLLAVA_BUILD=OFF")))
     };
     let prefix = match env::var_os("DLKERN_PEERS_VENV") {
         Some(prefix) => std::path::absolute(prefix)?,
