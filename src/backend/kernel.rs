@@ -124,7 +124,9 @@ pub(crate) enum Kernel {
     },
     /// `out [A, M, B], a [A, L, B], indices [M]`, where negative indices count from the end.
     /// `out` has `a`'s dtype, or is f32 if `a` is quantised.
-    Gather,
+    ///
+    /// With `repacked`, `A` is 1 and `a`'s handle is what `Backend::repack` gave.
+    Gather { repacked: bool },
     /// `out [N, D], indices [M], b [M, D]`: adds row `i` of `b` to row `indices[i]` of the f32 `out`,
     /// in the order of `i`. `b` is float, and a negative index is out of range.
     ScatterAdd,

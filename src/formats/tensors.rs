@@ -36,6 +36,7 @@ impl TensorInfo {
 #[derive(Clone, Debug)]
 pub struct Tensors {
     path: PathBuf,
+    files: Vec<Arc<Mapped>>,
     entries: BTreeMap<String, TensorInfo>,
 }
 
@@ -43,12 +44,15 @@ impl Tensors {
     pub(super) fn new(path: &Path) -> Self {
         Self {
             path: path.into(),
+            files: Vec::new(),
             entries: BTreeMap::new(),
         }
     }
 
     /// Adds the tensors of one file, which must lie within it and apart from each other.
     pub(super) fn extend(&mut self, mut tensors: Vec<(String, TensorInfo)>) -> Result<()> {
+        self.files
+            .extend(tensors.first().map(|(_, info)| info.file.clone()));
         tensors.sort_by_key(|(_, info)| (info.offset_bytes, info.len_bytes));
         let (mut previous, mut previous_end) = (String::new(), 0);
         for (name, info) in tensors {
@@ -93,6 +97,18 @@ impl Tensors {
     /// A tensor's dtype and shape.
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {
         self.entries.get(name)
+    }
+
+    /// Stops counting the pages of these files as this process's memory, until they are read again.
+    ///
+    /// This is [`Tensor::evict`] for all tensors at once. The system maps up to 2 MiB around each
+    /// byte that is read, so tensors that are evicted one by one come back with their neighbours.
+    pub fn evict(&self) -> Result<()> {
+        let cpu = Device::cpu()?;
+        for file in &self.files {
+            Tensor::from_mapped(&cpu, &file.bytes, 0, DType::U8, &[file.bytes.len()])?.evict();
+        }
+        Ok(())
     }
 
     /// The tensor called `name`, which keeps its file mapped for as long as it lives.

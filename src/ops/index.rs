@@ -1,6 +1,7 @@
 //! Ops that take indices from a tensor.
 
 use super::call::Call;
+use super::matmul::WeightRef;
 use super::operands::{Input, Output, allocate, dims, ensure, float, index, read_as, write_as};
 use crate::Result;
 use crate::backend::Kernel;
@@ -19,12 +20,39 @@ pub fn gather<'a>(
     axis: isize,
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
+    let a: View<'_> = a.into();
     take(device, a.into(), indices.into(), axis, out.into())
 }
 
+/// [`gather`] of rows, which also reads a prepared [`Weight`](super::Weight).
+///
+/// A model whose output matrix is its embedding table then holds that table once.
+///
+/// ```
+/// use dlkern::ops::{self, Weight};
+/// use dlkern::{DType, Device, Quant, Tensor};
+///
+/// let device = Device::auto()?;
+/// let table = Weight::new(&Tensor::zeros(&device, Quant::Q8_0.into(), &[1000, 64])?)?;
+/// let tokens = Tensor::from_slice(&device, &[7, 999], &[2])?;
+/// let mut rows = Tensor::zeros(&device, DType::F32, &[2, 64])?;
+/// ops::embed(&device, &table, &tokens, &mut rows)?;
+/// assert_eq!(rows.linear(&table, None)?.shape(), [2, 1000]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
+pub fn embed<'a>(
+    device: &Device,
+    table: impl Into<WeightRef<'a>>,
+    indices: impl Into<View<'a>>,
+    out: impl Into<Output<'a>>,
+) -> Result<Dispatch> {
+    take(device, table.into(), indices.into(), 0, out.into())
+}
+
+/// A repacked `a` is a contiguous matrix, and `axis` is then 0.
 fn take(
     device: &Device,
-    a: View<'_>,
+    WeightRef { view: a, repacked }: WeightRef<'_>,
     indices: View<'_>,
     axis: isize,
     mut out: Output<'_>,
@@ -59,7 +87,7 @@ fn take(
                 // SAFETY: the shapes were just made to match, and the kernel checks the indices.
                 unsafe {
                     Call::new(device, op)
-                        .builtin(Kernel::Gather, views)?
+                        .builtin(Kernel::Gather { repacked }, views)?
                         .finish()
                 }
             })
@@ -127,7 +155,7 @@ impl Tensor {
     /// See [`ops::gather`](gather).
     pub fn gather<'a>(&self, indices: impl Into<View<'a>>, axis: isize) -> Result<Tensor> {
         let indices = indices.into();
-        allocate(|out| take(self.device(), self.view(), indices, axis, out))
+        allocate(|out| take(self.device(), self.into(), indices, axis, out))
     }
 
     /// See [`ops::scatter_add`](scatter_add).

@@ -153,8 +153,8 @@ fn matrix(device: &Device, allocation: Allocation, like: View<'_>) -> Result<Ten
 /// What [`linear`] takes as its weight: a `&Weight`, a `&Tensor` or a [`View`].
 #[derive(Clone, Copy)]
 pub struct WeightRef<'a> {
-    view: View<'a>,
-    repacked: bool,
+    pub(super) view: View<'a>,
+    pub(super) repacked: bool,
 }
 
 impl<'a> From<&'a Weight> for WeightRef<'a> {

@@ -40,7 +40,7 @@ pub use cache::{KvCache, append};
 pub use convert::{cast, dequantize, quantize};
 pub use custom::{Argument, CustomKernel};
 pub use elementwise::*;
-pub use index::{gather, scatter_add};
+pub use index::{embed, gather, scatter_add};
 pub use matmul::{Weight, WeightRef, linear, matmul};
 pub use movement::{concat, permute, repeat_interleave};
 pub use norm::{add_rms_norm, layer_norm, rms_norm};

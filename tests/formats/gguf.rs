@@ -362,3 +362,33 @@ fn any_shard_opens_the_whole_model() {
         "`split.no` is 0 and `split.count` 2, but its name needs 1 and 2",
     );
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn evicting_gives_back_the_pages_and_keeps_the_values() {
+    let (folder, data) = (Folder::new(), vec![7; 1 << 20]);
+    let path = folder.write(
+        "resident.gguf",
+        file(&[], &[tensor("w", &[1 << 18], 26, 0)], 32, &data),
+    );
+    let resident_kib = || -> usize {
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut words = maps
+            .split_once("resident.gguf")
+            .unwrap()
+            .1
+            .split_whitespace();
+        words
+            .find(|&word| word == "Rss:")
+            .and(words.next())
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    let file = open(path).unwrap();
+    let weight = file.load("w", &cpu()).unwrap();
+    assert!(weight.as_bytes().unwrap() == data && resident_kib() >= 1024);
+    file.evict().unwrap();
+    assert_eq!(resident_kib(), 0);
+    assert!(weight.as_bytes().unwrap() == data);
+}

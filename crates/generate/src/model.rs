@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use dlkern::ops::{self, Weight};
-use dlkern::{DType, Device, Quant, Tensor};
+use dlkern::ops::{self, Weight, WeightRef};
+use dlkern::{DType, Device, DeviceId, Quant, Tensor};
 
 use crate::checkpoint::{Checkpoint, Name};
 use crate::config::Config;
@@ -16,7 +16,8 @@ const HEAD: Name = ["lm_head", "output"];
 pub struct Model<'a> {
     pub(crate) config: &'a Config,
     pub(crate) device: Device,
-    pub(crate) embeddings: Tensor,
+    /// Absent where the output matrix is that table too.
+    embeddings: Option<Tensor>,
     pub(crate) embedding_scale: Option<Tensor>,
     pub(crate) layers: Vec<Layer>,
     pub(crate) final_norm: Tensor,
@@ -91,12 +92,10 @@ impl<'a> Model<'a> {
             .info(table)
             .and_then(|info| info.shape().first().copied());
         let shape = [config.vocabulary.or(rows).unwrap_or(0), config.hidden];
-        let embeddings = loader.tensor(table, &shape)?;
-        let head_matrix = if head == table {
-            embeddings.clone()
-        } else {
-            loader.tensor(head, &shape)?
-        };
+        let embeddings = (table != head)
+            .then(|| loader.tensor(table, &shape))
+            .transpose()?;
+        let head_matrix = loader.tensor(head, &shape)?;
 
         let model = Self {
             // Errors in the last matrix reach the logits undamped, so it keeps eight bits.
@@ -131,7 +130,16 @@ impl<'a> Model<'a> {
 
     /// The number of tokens that the model knows, and so of logits in a row.
     pub fn vocabulary(&self) -> usize {
-        self.embeddings.shape()[0]
+        self.head.weight.shape()[0]
+    }
+
+    /// The embedding table, and the dtype in which its rows come.
+    pub(crate) fn embeddings(&self) -> (WeightRef<'_>, DType) {
+        let (table, dtype) = match &self.embeddings {
+            Some(table) => (table.into(), table.dtype()),
+            None => ((&self.head.weight).into(), self.head.weight.dtype()),
+        };
+        (table, if dtype.is_float() { dtype } else { DType::F32 })
     }
 
     /// The dtypes given to matrices whose rows are not whole blocks of the format that was asked for.
@@ -302,17 +310,17 @@ impl Loader<'_> {
             };
             let fits = |format: &Quant| matrix.shape()[1].is_multiple_of(format.block_len());
             if let Some(format) = [wanted, smaller_blocks].into_iter().find(fits) {
-                let packed = matrix.quantize(format)?;
-                matrix.evict();
-                matrix = packed;
+                matrix = matrix.quantize(format)?;
             }
             if matrix.dtype() != wanted.into() && !self.substitutes.contains(&matrix.dtype()) {
                 self.substitutes.push(matrix.dtype());
             }
         }
-        Ok(Linear {
-            weight: Weight::new(&matrix)?,
-            bias,
-        })
+        let weight = Weight::new(&matrix)?;
+        // Only a float matrix on the CPU is read from the file again; any other has been copied.
+        if weight.dtype().quant().is_some() || self.device.id() != DeviceId::Cpu {
+            self.checkpoint.tensors().evict()?;
+        }
+        Ok(Linear { weight, bias })
     }
 }

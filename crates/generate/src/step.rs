@@ -62,12 +62,7 @@ impl<'a> Step<'a> {
             position: zeros(DType::I64, &[1])?,
             rope: zeros(DType::F32, &[ropes, 2, rows, head_dim / 2])?,
             rope_values: vec![0.0; ropes * rows * head_dim],
-            embedded: zeros(
-                Some(model.embeddings.dtype())
-                    .filter(|dtype| dtype.is_float())
-                    .unwrap_or(DType::F32),
-                &[rows, hidden],
-            )?,
+            embedded: zeros(model.embeddings().1, &[rows, hidden])?,
             stream: floats(hidden)?,
             normed: floats(hidden)?,
             update: floats(hidden)?,
@@ -109,11 +104,10 @@ impl<'a> Step<'a> {
             layers,
             ..
         } = self.model;
-        ops::gather(
+        ops::embed(
             device,
-            &self.model.embeddings,
+            self.model.embeddings().0,
             &self.tokens,
-            0,
             &mut self.embedded,
         )?;
         ops::cast(device, &self.embedded, DType::F32, &mut self.stream)?;

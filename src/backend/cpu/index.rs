@@ -29,7 +29,7 @@ pub(super) unsafe fn position(
 
 /// Reads index `i`, which with `from_end` may be negative.
 #[inline(always)]
-unsafe fn checked(
+pub(super) unsafe fn checked(
     op: &'static str,
     indices: Rows,
     i: usize,

@@ -157,7 +157,10 @@ impl Backend for Cpu {
                     },
                     args,
                 ),
-                Kernel::Gather => self.gather(out, a, &args[2]),
+                Kernel::Gather { repacked } => match a.dtype.quant().filter(|_| repacked) {
+                    Some(format) => self.gather_panels(format, out, a, &args[2]),
+                    None => self.gather(out, a, &args[2]),
+                },
                 Kernel::ScatterAdd => self.scatter_add(out, a, &args[2]),
             }
         }

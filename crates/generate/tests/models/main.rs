@@ -5,6 +5,7 @@
 mod command;
 mod decoding;
 mod download;
+mod embeddings;
 mod families;
 mod refusals;
 mod smollm2;

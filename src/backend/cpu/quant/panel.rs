@@ -6,6 +6,7 @@
 
 use super::decode::Blocks;
 use crate::Result;
+use crate::backend::cpu::index::checked;
 use crate::backend::cpu::memory::{Scratch, weight_memory};
 use crate::backend::cpu::rows::Rows;
 use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_isa, prefetch};
@@ -312,39 +313,81 @@ impl Cpu {
         let (shape, &[n, k]) = (Shape::of(format), packed.shape()) else {
             unreachable!("a matrix")
         };
-        let (blocks, per_chunk) = (k / shape.spec.len, CHUNK / shape.spec.len);
-        let plain = Block::new(n * blocks * shape.spec.bytes, false)?;
-        for (row, index) in (0..n).flat_map(|row| (0..blocks).map(move |index| (row, index))) {
-            let start = index / per_chunk * CHUNK;
-            let chunk = packed
-                .address()
-                .wrapping_add(row / LANES * shape.panel_bytes(k) + shape.panel_bytes(start));
-            let (block, lane) = (
-                shape.block(chunk, CHUNK.min(k - start), index % per_chunk),
-                row % LANES,
-            );
-            // SAFETY: each word and spare byte goes back to where `interleave_block` found it.
+        let row_bytes = packed.dtype.bytes(k);
+        let plain = Block::new(n * row_bytes, false)?;
+        for row in 0..n {
+            // SAFETY: the row exists on both sides.
             unsafe {
-                let to = plain.start().add((row * blocks + index) * shape.spec.bytes);
-                to.add(shape.spare_at)
-                    .copy_from_nonoverlapping(block.spare.add(lane * shape.spare), shape.spare);
-                for word in 0..shape.words {
-                    let mut bits = block
-                        .words
-                        .add(word * VECTOR + 4 * lane)
-                        .cast::<u32>()
-                        .read_unaligned();
-                    if shape.bit_word() == Some(word) {
-                        bits = (0..32)
-                            .fold(0, |plain, i| plain | (bits >> (i % 4 * 8 + i / 4) & 1) << i);
-                    }
-                    to.add(shape.words_at + 4 * word)
-                        .cast::<u32>()
-                        .write_unaligned(bits);
-                }
-            }
+                undo_row(
+                    shape,
+                    plain.start().add(row * row_bytes),
+                    packed.address(),
+                    row,
+                    k,
+                )
+            };
         }
         Ok(plain)
+    }
+
+    /// `Kernel::Gather` from what [`to_panels`](Self::to_panels) made.
+    pub(in crate::backend::cpu) unsafe fn gather_panels(
+        &self,
+        format: Quant,
+        out: &Operand,
+        packed: &Operand,
+        indices: &Operand,
+    ) -> Result<()> {
+        let (shape, &[_, n, k]) = (Shape::of(format), packed.shape()) else {
+            unreachable!("three axes")
+        };
+        let count = out.shape()[1];
+        let [out, packed, indices] = [out, packed, indices].map(|operand| Rows::of(operand, 0));
+        self.for_each(count, 4 + k, |mut picks| {
+            let scratch = Scratch::new(packed.dtype.bytes(k))?;
+            let mut plain = packed;
+            plain.start = scratch.start();
+            // SAFETY: each index is checked, and the scratch holds one row.
+            picks.try_for_each(|i| unsafe {
+                let row = checked("gather", indices, i, n, true)?;
+                undo_row(shape, plain.start, packed.start, row, k);
+                self.convert_rows([out.row(i), plain], 1, k)
+            })
+        })
+    }
+}
+
+/// Writes one row of `k` values from `panels` in ggml's order.
+unsafe fn undo_row(shape: Shape, to: *mut u8, panels: *const u8, row: usize, k: usize) {
+    let (panel, lane) = (
+        panels.wrapping_add(row / LANES * shape.panel_bytes(k)),
+        row % LANES,
+    );
+    let per_chunk = CHUNK / shape.spec.len;
+    for index in 0..k / shape.spec.len {
+        let start = index / per_chunk * CHUNK;
+        let chunk = panel.wrapping_add(shape.panel_bytes(start));
+        let block = shape.block(chunk, CHUNK.min(k - start), index % per_chunk);
+        // SAFETY: each word and spare byte goes back to where `interleave_block` found it.
+        unsafe {
+            let to = to.add(index * shape.spec.bytes);
+            to.add(shape.spare_at)
+                .copy_from_nonoverlapping(block.spare.add(lane * shape.spare), shape.spare);
+            for word in 0..shape.words {
+                let mut bits = block
+                    .words
+                    .add(word * VECTOR + 4 * lane)
+                    .cast::<u32>()
+                    .read_unaligned();
+                if shape.bit_word() == Some(word) {
+                    bits =
+                        (0..32).fold(0, |plain, i| plain | (bits >> (i % 4 * 8 + i / 4) & 1) << i);
+                }
+                to.add(shape.words_at + 4 * word)
+                    .cast::<u32>()
+                    .write_unaligned(bits);
+            }
+        }
     }
 }
 

@@ -36,7 +36,7 @@ fn is_dense(row: &abi::Vector) -> bool {
 /// Whether a call can meet an index or a position that is out of range.
 pub(super) fn reads_indices(kernel: &Kernel, args: Args<'_>) -> bool {
     match kernel {
-        Kernel::Gather | Kernel::ScatterAdd | Kernel::Append => true,
+        Kernel::Gather { .. } | Kernel::ScatterAdd | Kernel::Append => true,
         Kernel::Rope { .. } => args.get(4).is_some(),
         Kernel::Attention { .. } => args.get(5).is_some(),
         _ => false,
@@ -67,7 +67,7 @@ impl Gpu {
                     window,
                     softcap,
                 } => self.attention(scale, causal, window, softcap, args),
-                Kernel::Gather => self.gather(out, a, &args[2]),
+                Kernel::Gather { .. } => self.gather(out, a, &args[2]),
                 Kernel::ScatterAdd => self.scatter_add(out, a, &args[2]),
             }
         }
