@@ -17,7 +17,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import transformers
-from peers import llama_cpp_logits, transformers_logits
+from references import llama_cpp_logits, transformers_logits
 from safetensors.numpy import load_file
 from to_gguf import Floats
 

@@ -18,7 +18,7 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
-from peers import SMOLLM2, llama_cpp_logits, transformers_logits
+from references import SMOLLM2, llama_cpp_logits, transformers_logits
 from safetensors.numpy import save_file
 from to_gguf import convert, quantize
 from tokenizers import (
