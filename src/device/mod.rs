@@ -100,7 +100,7 @@ impl Device {
         self.shared.id
     }
 
-    /// The hardware in a few words, such as `avx512 with bf16 and vnni, 8 threads`.
+    /// The hardware in a few words, such as `avx512+bf16+vnni, 8 threads`.
     pub fn description(&self) -> String {
         self.backend().description()
     }

@@ -8,7 +8,7 @@ use std::fmt;
 pub enum Isa {
     /// Plain Rust, for any processor.
     Scalar,
-    /// arm64's Advanced SIMD, with its dot-product and bf16 extensions where present.
+    /// arm64's Advanced SIMD, with its dot-product, i8mm and bf16 extensions where present.
     Neon,
     /// AVX2 with FMA and F16C.
     Avx2,
@@ -50,6 +50,7 @@ pub(super) struct Features {
     isa: Isa,
     bf16: bool,
     int8: bool,
+    int8_matrix: bool,
 }
 
 impl Features {
@@ -57,6 +58,7 @@ impl Features {
         isa: Isa::Scalar,
         bf16: false,
         int8: false,
+        int8_matrix: false,
     };
 
     /// The best that is present and not above `limit`.
@@ -79,6 +81,7 @@ impl Features {
                 isa,
                 bf16: has!("bf16"),
                 int8: has!("dotprod"),
+                int8_matrix: has!("dotprod") && has!("i8mm"),
             }),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 if has!("avx2") && has!("fma") && has!("f16c") => Some(Self {
@@ -93,6 +96,7 @@ impl Features {
                     isa,
                     bf16: has!("avx512bf16"),
                     int8: has!("avx512vnni"),
+                    int8_matrix: false,
                 })
             }
             _ => None,
@@ -115,6 +119,12 @@ impl Features {
     pub fn int8(self) -> bool {
         self.int8
     }
+
+    /// Whether there is also a product of 2 by 8 bytes with 8 by 2.
+    #[inline]
+    pub fn int8_matrix(self) -> bool {
+        self.int8_matrix
+    }
 }
 
 impl fmt::Display for Features {
@@ -124,11 +134,15 @@ impl fmt::Display for Features {
         } else {
             "vnni"
         };
-        match (self.bf16, self.int8) {
-            (true, true) => write!(f, "{} with bf16 and {int8}", self.isa),
-            (true, false) => write!(f, "{} with bf16", self.isa),
-            (false, true) => write!(f, "{} with {int8}", self.isa),
-            (false, false) => self.isa.fmt(f),
-        }
+        let extensions = [
+            (self.bf16, "bf16"),
+            (self.int8, int8),
+            (self.int8_matrix(), "i8mm"),
+        ];
+        self.isa.fmt(f)?;
+        extensions
+            .iter()
+            .filter(|(present, _)| *present)
+            .try_for_each(|(_, name)| write!(f, "+{name}"))
     }
 }

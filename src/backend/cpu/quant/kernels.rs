@@ -6,6 +6,8 @@
 //!
 //! `F` is a format's place in `Quant::ALL`. All of these must be inlined into `on_int8!`.
 
+use std::ops::Range;
+
 use super::activations::Record;
 use super::decode::scales;
 use super::panel::{CHUNK, STEP, Shape, code_bits};
@@ -198,8 +200,16 @@ pub(super) unsafe fn decode_chunk<S: Simd, const F: usize>(
             unsafe {
                 let to = decoded
                     .add(((index * steps + step) * width + place) * decoded_vectors(spec) * VECTOR);
-                for quad in 0..QUADS {
-                    block.codes::<S>(step, quad).store(to.add(quad * VECTOR));
+                for pair in 0..QUADS / 2 {
+                    let mut codes = [
+                        block.codes::<S>(step, 2 * pair),
+                        block.codes(step, 2 * pair + 1),
+                    ];
+                    if S::SQUARES {
+                        codes = S::square_weights(codes);
+                    }
+                    codes[0].store(to.add(2 * pair * VECTOR));
+                    codes[1].store(to.add((2 * pair + 1) * VECTOR));
                 }
                 for group in 0..groups {
                     let (scale, offset) = scales::<S>(spec, block, step * groups + group);
@@ -251,15 +261,20 @@ pub(super) unsafe fn multiply_tiles<S: Simd, const F: usize, const WIDTH: usize>
                     for row in 0..TILE {
                         integers[row] = [opening::<S, F>(&records[row], group); WIDTH];
                     }
-                    for quad in group * QUADS / groups..(group + 1) * QUADS / groups {
-                        for panel in 0..WIDTH {
-                            let weights = S::load(vector(panel, quad));
-                            for row in 0..TILE {
-                                integers[row][panel] = dot::<S, F>(
-                                    integers[row][panel],
-                                    weights,
-                                    &records[row].codes[quad],
-                                );
+                    let quads = group * QUADS / groups..(group + 1) * QUADS / groups;
+                    if S::SQUARES {
+                        add_squares::<S, WIDTH>(&mut integers, vector(0, 0), records, quads);
+                    } else {
+                        for quad in quads {
+                            for panel in 0..WIDTH {
+                                let weights = S::load(vector(panel, quad));
+                                for row in 0..TILE {
+                                    integers[row][panel] = dot::<S, F>(
+                                        integers[row][panel],
+                                        weights,
+                                        &records[row].codes[quad],
+                                    );
+                                }
                             }
                         }
                     }
@@ -291,4 +306,34 @@ pub(super) unsafe fn multiply_tiles<S: Simd, const F: usize, const WIDTH: usize>
         }
     }
     ahead
+}
+
+/// The integer products of a tile's `quads`, by the matrix instruction. Such a tile has one panel.
+#[inline(always)]
+unsafe fn add_squares<S: Simd, const WIDTH: usize>(
+    integers: &mut [[S; WIDTH]; TILE],
+    codes: *const u8,
+    records: &[Record; TILE],
+    quads: Range<usize>,
+) {
+    let mut sums = [[S::zero(); 2]; TILE / 2];
+    for i in 0..TILE / 2 {
+        sums[i] = S::square_sums([integers[2 * i][0], integers[2 * i + 1][0]]);
+    }
+    for pair in quads.start / 2..quads.end / 2 {
+        // SAFETY: the step has these codes on both sides.
+        unsafe {
+            let weights = [
+                S::load(codes.add(2 * pair * VECTOR)),
+                S::load(codes.add((2 * pair + 1) * VECTOR)),
+            ];
+            let row = |row: usize| records[row].codes[2 * pair..].as_ptr().cast();
+            for i in 0..TILE / 2 {
+                sums[i] = S::dot_i8_square(sums[i], weights, [row(2 * i), row(2 * i + 1)]);
+            }
+        }
+    }
+    for i in 0..TILE / 2 {
+        [integers[2 * i][0], integers[2 * i + 1][0]] = S::square_sums(sums[i]);
+    }
 }

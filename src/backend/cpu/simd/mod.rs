@@ -44,6 +44,9 @@ pub(super) trait Simd: Copy {
     /// Whether [`dot_i8`](Self::dot_i8) keeps its sums for 4-bit weights in another form than `i32`.
     const NARROW_SUMS: bool = false;
 
+    /// Whether [`dot_i8_square`](Self::dot_i8_square) exists.
+    const SQUARES: bool = false;
+
     fn splat_bits(bits: u32) -> Self;
 
     /// # Safety
@@ -131,6 +134,31 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     fn dot_i8_total<const BITS: usize>(self) -> Self {
         self
+    }
+
+    /// [`dot_i8`](Self::dot_i8) for two successive vectors of weights and two rows of eight
+    /// activations. The weights have been through [`square_weights`](Self::square_weights), and the
+    /// sums go through [`square_sums`](Self::square_sums) before and after.
+    ///
+    /// # Safety
+    /// [`SQUARES`](Self::SQUARES) must be true, and the call inlined into [`on_int8!`].
+    unsafe fn dot_i8_square(
+        _sums: [Self; 2],
+        _weights: [Self; 2],
+        _activations: [*const u8; 2],
+    ) -> [Self; 2] {
+        unreachable!("this instruction set has no matrix product")
+    }
+
+    #[inline(always)]
+    fn square_weights(weights: [Self; 2]) -> [Self; 2] {
+        weights
+    }
+
+    /// Its own inverse.
+    #[inline(always)]
+    fn square_sums(sums: [Self; 2]) -> [Self; 2] {
+        sums
     }
 
     /// Adds the products of each lane's two `bf16` values.
@@ -294,7 +322,7 @@ macro_rules! on_isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => simd::enter!(simd::Avx2, enter, $S, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon => simd::enter!(simd::Neon<false>, enter, $S, $body),
+            Isa::Neon => simd::enter!(simd::Neon<0>, enter, $S, $body),
             _ => simd::enter!(simd::Scalar, enter, $S, $body),
         }
     }};
@@ -308,7 +336,7 @@ macro_rules! on_bf16 {
         #[cfg(target_arch = "x86_64")]
         type Best = simd::Avx512;
         #[cfg(target_arch = "aarch64")]
-        type Best = simd::Neon<false>;
+        type Best = simd::Neon<0>;
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         use simd::Scalar as Best;
         simd::enter!(Best, enter_bf16, $S, $body)
@@ -325,9 +353,13 @@ macro_rules! on_int8 {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 | Isa::Avx2 => simd::enter!(simd::Avx2, enter, $S, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon if $features.int8() => simd::enter!(simd::Neon<true>, enter_int8, $S, $body),
+            Isa::Neon if $features.int8_matrix() => {
+                simd::enter!(simd::Neon<2>, enter_int8, $S, $body)
+            }
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon => simd::enter!(simd::Neon<false>, enter, $S, $body),
+            Isa::Neon if $features.int8() => simd::enter!(simd::Neon<1>, enter_int8, $S, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => simd::enter!(simd::Neon<0>, enter, $S, $body),
             _ => simd::enter!(simd::Scalar, enter, $S, $body),
         }
     }};

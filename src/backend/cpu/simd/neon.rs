@@ -14,22 +14,26 @@ use std::mem::transmute;
 
 use super::{LANES, Simd, entries};
 
-/// `DOT` says whether the dot-product extension is used.
+/// `INT8` is 1 with the dot-product extension, and 2 with the matrix extension as well.
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Neon<const DOT: bool>([float32x4_t; 4]);
+pub(in crate::backend::cpu) struct Neon<const INT8: u8>([float32x4_t; 4]);
 
-impl Neon<false> {
+impl Neon<0> {
     entries! {
         enter;
         enter_bf16 = "bf16";
     }
 }
 
-impl Neon<true> {
+impl Neon<1> {
     entries! { enter_int8 = "dotprod"; }
 }
 
-impl<const DOT: bool> Neon<DOT> {
+impl Neon<2> {
+    entries! { enter_int8 = "dotprod,i8mm"; }
+}
+
+impl<const INT8: u8> Neon<INT8> {
     #[inline(always)]
     fn int(self) -> [uint32x4_t; 4] {
         unsafe { transmute(self.0) }
@@ -92,7 +96,7 @@ macro_rules! binary {
     };
 }
 
-// The intrinsics for these two instructions are not stable.
+// The intrinsics for these three instructions are not stable.
 
 #[inline]
 #[target_feature(enable = "dotprod")]
@@ -101,6 +105,16 @@ fn sdot(mut sum: uint32x4_t, a: int8x16_t, b: int8x16_t) -> uint32x4_t {
         asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
     }
     sum
+}
+
+/// Adds the 2 by 2 products of `a`'s two rows of eight bytes with `b`'s.
+#[inline]
+#[target_feature(enable = "i8mm")]
+fn smmla(mut sums: uint32x4_t, a: int8x16_t, b: int8x16_t) -> uint32x4_t {
+    unsafe {
+        asm!("smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    }
+    sums
 }
 
 #[inline]
@@ -128,7 +142,9 @@ fn quarter(halves: [uint16x8_t; 4], index: usize) -> uint16x4_t {
     }
 }
 
-impl<const DOT: bool> Simd for Neon<DOT> {
+impl<const INT8: u8> Simd for Neon<INT8> {
+    const SQUARES: bool = INT8 == 2;
+
     binary! {
         float: add = vaddq_f32, sub = vsubq_f32, mul = vmulq_f32, div = vdivq_f32, max = vmaxq_f32, min = vminq_f32;
         int: and = vandq_u32, or = vorrq_u32, xor = veorq_u32, add_int = vaddq_u32
@@ -336,7 +352,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     unsafe fn dot_i8<const BITS: usize>(self, weights: Self, activations: Self) -> Self {
         Self::of(each!(|i| {
             let (sum, w, a) = (self.int()[i], weights.bytes()[i], activations.bytes()[i]);
-            if DOT {
+            if INT8 > 0 {
                 sdot(sum, w, a)
             } else {
                 // Two products fit in an i16, since no activation is -128.
@@ -347,6 +363,53 @@ impl<const DOT: bool> Simd for Neon<DOT> {
                 vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sum), pairs))
             }
         }))
+    }
+
+    // Of a register's four weight rows, the first vector has two and the second the other two.
+    #[inline(always)]
+    unsafe fn dot_i8_square(
+        sums: [Self; 2],
+        weights: [Self; 2],
+        activations: [*const u8; 2],
+    ) -> [Self; 2] {
+        let rows = unsafe {
+            vcombine_s8(
+                vld1_s8(activations[0].cast()),
+                vld1_s8(activations[1].cast()),
+            )
+        };
+        [
+            Self::of(each!(|i| smmla(
+                sums[0].int()[i],
+                rows,
+                weights[0].bytes()[i]
+            ))),
+            Self::of(each!(|i| smmla(
+                sums[1].int()[i],
+                rows,
+                weights[1].bytes()[i]
+            ))),
+        ]
+    }
+
+    #[inline(always)]
+    fn square_weights([a, b]: [Self; 2]) -> [Self; 2] {
+        [
+            Self(each!(|i| vzip1q_f32(a.0[i], b.0[i]))),
+            Self(each!(|i| vzip2q_f32(a.0[i], b.0[i]))),
+        ]
+    }
+
+    #[inline(always)]
+    fn square_sums([a, b]: [Self; 2]) -> [Self; 2] {
+        let (a, b) = (
+            each!(|i| vreinterpretq_u64_f32(a.0[i])),
+            each!(|i| vreinterpretq_u64_f32(b.0[i])),
+        );
+        [
+            Self::of(each!(|i| vzip1q_u64(a[i], b[i]))),
+            Self::of(each!(|i| vzip2q_u64(a[i], b[i]))),
+        ]
     }
 
     #[inline(always)]
