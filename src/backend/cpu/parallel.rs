@@ -12,7 +12,7 @@ const CYCLES_PER_THREAD: usize = 6_000;
 /// Work below this stays on the caller's thread, and need not be cut into tasks.
 pub(super) const SMALL_CYCLES: usize = 2 * CYCLES_PER_THREAD;
 /// The least work that a thread takes at a time.
-const CYCLES_PER_TAKE: usize = 2_000;
+const CYCLES_PER_TAKE: usize = 6_000;
 /// Beyond this many threads, several start in one share.
 const MAX_SHARES: usize = 32;
 

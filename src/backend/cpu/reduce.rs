@@ -7,6 +7,7 @@ use super::rows::{Rows, Span, each_span};
 use super::simd::{Simd, WIDE, Wide, on_isa};
 use crate::Result;
 use crate::backend::{Operand, Reduce};
+use crate::data::coalesce;
 
 /// The most terms that one f32 accumulator takes before it is folded into a total.
 pub(super) const TERMS: usize = 128;
@@ -46,8 +47,8 @@ impl Cpu {
         let len = a.shape()[out.shape().len()];
         // SAFETY: `a` has a row of `len` floats for each element of `out`.
         unsafe {
-            if let Some(axis) = crosswise_axis(a).filter(|_| u32::try_from(len).is_ok()) {
-                return self.map_strips(out, a, axis, 4, &|[out, a], width| {
+            if crosswise_axis(a).is_some() && u32::try_from(len).is_ok() {
+                return self.map_strips(out, a, 4, &|[out, a], width| {
                     let mut partials = [Partial {
                         value: 0.0,
                         index: 0,
@@ -109,24 +110,28 @@ impl Cpu {
         }
     }
 
-    /// For an `a` that is adjacent along `axis`: runs `kernel` on up to [`STRIP`] columns at a time.
+    /// For an `a` that lies crosswise: runs `kernel` on up to [`STRIP`] columns at a time.
     ///
-    /// Its rows run along `axis`, and follow each other along the last axis of `a`, which `out` may lack.
+    /// Its rows run along the axis where `a` is adjacent, and follow each other along the last axis
+    /// of `a`, which `out` may lack.
     pub(super) fn map_strips(
         &self,
         out: &Operand,
         a: &Operand,
-        axis: usize,
         cycles: usize,
         kernel: &(dyn Fn([Rows; 2], usize) -> Result<()> + Sync),
     ) -> Result<()> {
         let last = a.shape().len() - 1;
-        let (width, mut others) = (a.shape()[axis], a.layout.shape);
-        (others[axis], others[last]) = (1, 1);
+        let (mut others, steps) = coalesce(&a.shape()[..last], [out.strides(), a.strides()]);
+        let axis = steps[1]
+            .iter()
+            .rposition(|&step| step == 1)
+            .expect("`a` lies crosswise");
+        let width = std::mem::replace(&mut others[axis], 1);
         let grid = Grid::new(
             [out, a].map(|operand| Rows::of(operand, 0)),
             &others,
-            [out.strides(), a.strides()],
+            [&steps[0], &steps[1]],
         );
         // Narrower strips only so that every thread gets one: no column's result depends on them.
         let strip = (grid.len() * width)
@@ -146,7 +151,7 @@ impl Cpu {
                             firsts[i].start,
                             firsts[i].dtype,
                             strides.get(last).copied().unwrap_or(0),
-                            strides[axis],
+                            steps[i][axis],
                         )
                         .column(start)
                     });

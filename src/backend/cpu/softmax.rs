@@ -16,8 +16,8 @@ impl Cpu {
         let last = a.shape().len() - 1;
         // SAFETY: both are floats of one shape.
         unsafe {
-            if let Some(axis) = crosswise_axis(a).filter(|&axis| out.strides()[axis] == 1) {
-                return self.map_strips(out, a, axis, 24, &|[out, rows], width| {
+            if crosswise_axis(a).is_some_and(|axis| out.strides()[axis] == 1) {
+                return self.map_strips(out, a, 24, &|[out, rows], width| {
                     on_isa!(self.features, |S| down_columns::<S>(
                         out,
                         rows,

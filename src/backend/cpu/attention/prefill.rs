@@ -203,6 +203,7 @@ impl Cpu {
                         strips,
                         steps,
                         carry: Carry::Dropped,
+                        folded: false,
                     }
                     .run(features, word);
 
@@ -243,6 +244,7 @@ impl Cpu {
                         strips,
                         steps,
                         carry,
+                        folded: false,
                     }
                     .run(features, word);
                 }

@@ -16,9 +16,8 @@ use super::{Cpu, Isa};
 use crate::Result;
 use crate::backend::Operand;
 
-/// Up to this many rows, dot products beat tiles whose lanes would be mostly empty.
-/// Three times as many are worth it where tiles would have to copy the large operand.
-const FEW: usize = 4;
+/// The most rows that are ever multiplied without tiles.
+const FEW: usize = 12;
 /// What a thread aims to keep packed from one task to the next: its share of the last-level cache.
 const PACKED_BYTES: usize = 2 << 20;
 
@@ -33,6 +32,21 @@ struct Problem {
     y_rows: usize,
     len: usize,
     word: Word,
+}
+
+impl Problem {
+    /// Up to how many rows of `y` it is faster to read `x` directly than to fill tiles in part.
+    /// Tiles win sooner the less they must do to `x`, and with long rows.
+    fn few(&self) -> usize {
+        match (
+            self.x.is_dense(),
+            self.x.dtype == self.word.dtype() && self.len >= 1024,
+        ) {
+            (true, true) => 2,
+            (true, false) => 4,
+            (false, _) => FEW,
+        }
+    }
 }
 
 impl Cpu {
@@ -56,7 +70,7 @@ impl Cpu {
                 ..firsts[i]
             });
             // `b` as it usually comes to `matmul` packs without a transposition, which is worth more rows.
-            let packs_b = if b.is_dense() || m <= 3 * FEW {
+            let packs_b = if b.is_dense() || m <= FEW {
                 n < m
             } else {
                 n < 4 * m
@@ -85,8 +99,7 @@ impl Cpu {
             };
             // SAFETY: the problem describes one matrix of each operand.
             unsafe {
-                let few = if problem.x.is_dense() { FEW } else { 3 * FEW };
-                if problem.y_rows <= few || k == 0 {
+                if problem.y_rows <= problem.few() || k == 0 {
                     cpu.few_rows(problem)
                 } else {
                     cpu.tiled(problem)
@@ -98,7 +111,7 @@ impl Cpu {
         }
 
         let grid = Grid::new(firsts, batch, [out, a, b].map(Operand::strides));
-        let cycles = 500 + (m.max(FEW) * n).saturating_mul(k) / 32;
+        let cycles = 500 + (m.max(4) * n).saturating_mul(k) / 32;
         if grid.len() < 4 * self.thread_count && cycles > 100_000 {
             return (0..grid.len()).try_for_each(|index| one(self, grid.at(index)));
         }
@@ -251,9 +264,10 @@ impl Cpu {
         let most_lanes = (y_rows / self.thread_count)
             .min(PACKED_BYTES / strip_bytes(len) * LANES)
             .clamp(128, 256);
-        let group =
-            even_pieces(y_rows, most_lanes / 64 * 64, 4 * LANES).min(y_rows.next_multiple_of(WIDE));
-        let keeps = group / LANES * strip_bytes(len) <= 4 * PACKED_BYTES;
+        let group = even_pieces(y_rows, most_lanes, LANES);
+        let strips = group.div_ceil(WIDE) * 2;
+        let folded = y_rows <= LANES / 2 && x.is_dense() && len.is_multiple_of(4);
+        let keeps = strips * strip_bytes(len) <= 4 * PACKED_BYTES;
         let packed_bytes = strip_bytes(if keeps { len } else { slice });
 
         let groups = y_rows.div_ceil(group);
@@ -274,8 +288,8 @@ impl Cpu {
             block * group * word.steps(len) / 32,
             |claims| {
                 let (_scratch, [packed, sums, staging]) = Scratch::areas([
-                    group / LANES * packed_bytes,
-                    group / LANES * sum_bytes,
+                    strips * packed_bytes,
+                    strips * sum_bytes,
                     pack::staging_bytes(block, slice),
                 ])?;
                 let packed = Strips {
@@ -306,6 +320,9 @@ impl Cpu {
                                     lanes,
                                     len,
                                 );
+                                if folded {
+                                    pack::fold(self.features, packed, word.steps(len));
+                                }
                             }
                             let product = Product {
                                 x: pack::broadcast_operand(
@@ -326,8 +343,12 @@ impl Cpu {
                                 } else {
                                     Carry::Added
                                 },
+                                folded,
                             };
                             product.run(self.features, word);
+                        }
+                        if folded {
+                            pack::unfold(self.features, sums, rows);
                         }
                         let corner = |matrix: Rows| matrix.row(lane).column(row);
                         self.store(

@@ -169,6 +169,31 @@ pub unsafe fn pack_lanes(
     }
 }
 
+/// Lets a strip with at most eight rows fill its lanes: each takes two, and two steps become one.
+pub unsafe fn fold(features: Features, strip: Strips, steps: usize) {
+    // SAFETY: the strip has an even number of steps.
+    unsafe {
+        on_isa!(features, |S| for pair in 0..steps / 2 {
+            let both = [
+                S::load(strip.at(0, 2 * pair)),
+                S::load(strip.at(0, 2 * pair + 1)),
+            ];
+            S::zip(both)[0].store(strip.at(0, pair));
+        });
+    }
+}
+
+/// Adds up the two halves of each sum in the product of a folded strip.
+pub unsafe fn unfold(features: Features, strip: Strips, rows: usize) {
+    // SAFETY: the strip has these rows.
+    unsafe {
+        on_isa!(features, |S| for row in 0..rows {
+            let [even, odd] = S::unzip([S::load(strip.at(0, row)); 2]);
+            even.add(odd).store(strip.at(0, row));
+        });
+    }
+}
+
 /// The bytes of one row of words with `len` values. An odd count of vectors spreads the rows over
 /// the cache's sets.
 pub fn staged_row_bytes(len: usize) -> usize {

@@ -93,6 +93,9 @@ pub struct Product {
     pub strips: usize,
     pub steps: usize,
     pub carry: Carry,
+    /// Whether `y` is one strip that was [folded](super::pack::fold). A step is then two adjacent
+    /// words of `x`, and neighbouring lanes of `out` hold the two halves of a sum.
+    pub folded: bool,
 }
 
 /// What becomes of an output's earlier contents.
@@ -120,28 +123,45 @@ impl Product {
     /// Each tile has at least twelve sums in flight, which covers the latency of two pipes.
     #[inline(always)]
     unsafe fn by_tiles<S: Simd, const PAIRS: bool>(self) {
+        if self.folded {
+            // SAFETY: the caller's promise.
+            unsafe {
+                if S::ROOMY {
+                    self.down::<S, PAIRS, 12, 1, 2>(0)
+                } else {
+                    self.down::<S, PAIRS, 6, 1, 2>(0)
+                }
+            };
+            return;
+        }
         let mut strip = 0;
         while strip < self.strips {
             // SAFETY: no tile is wider than the strips that are left.
             strip += unsafe {
                 match self.strips - strip {
-                    _ if !S::ROOMY => self.down::<S, PAIRS, 6, 1>(strip),
-                    1 => self.down::<S, PAIRS, 12, 1>(strip),
-                    2 => self.down::<S, PAIRS, 8, 2>(strip),
-                    3 | 5 | 6 => self.down::<S, PAIRS, 8, 3>(strip),
-                    _ => self.down::<S, PAIRS, 6, 4>(strip),
+                    _ if !S::ROOMY => self.down::<S, PAIRS, 6, 1, 1>(strip),
+                    1 => self.down::<S, PAIRS, 12, 1, 1>(strip),
+                    2 => self.down::<S, PAIRS, 8, 2, 1>(strip),
+                    3 | 5 | 6 => self.down::<S, PAIRS, 8, 3, 1>(strip),
+                    _ => self.down::<S, PAIRS, 6, 4, 1>(strip),
                 }
             };
         }
     }
 
-    /// All rows of `WIDTH` strips.
+    /// All rows of `WIDTH` strips, with `WORDS` words of `x` in a step.
     #[inline(always)]
-    unsafe fn down<S: Simd, const PAIRS: bool, const HEIGHT: usize, const WIDTH: usize>(
+    unsafe fn down<
+        S: Simd,
+        const PAIRS: bool,
+        const HEIGHT: usize,
+        const WIDTH: usize,
+        const WORDS: usize,
+    >(
         self,
         strip: usize,
     ) -> usize {
-        let Self { x, steps, .. } = self;
+        let (x, steps, step_bytes) = (self.x, self.steps / WORDS, self.x.step_bytes * WORDS);
         let (y, out) = (self.y.from(strip, 0), self.out.from(strip, 0));
         for first in (0..self.rows).step_by(HEIGHT) {
             // Rows past the end repeat the last one, into the output's padding.
@@ -158,12 +178,12 @@ impl Product {
                 let (mut step, mut next_row, mut next_at) =
                     (0, x.start.wrapping_add((first + HEIGHT) * x.row_bytes), 0);
                 while step < steps {
-                    let line_end = steps.min(step + LANES);
+                    let line_end = steps.min(step + LANES / WORDS);
                     if x.step_bytes == 4 {
                         for _ in 0..HEIGHT {
                             prefetch(next_row.wrapping_add(next_at));
                             next_at += VECTOR;
-                            if next_at >= 4 * steps {
+                            if next_at >= 4 * self.steps {
                                 (next_row, next_at) = (next_row.wrapping_add(x.row_bytes), 0);
                             }
                         }
@@ -174,7 +194,12 @@ impl Product {
                             columns[w] = S::load(y.at(w, step));
                         }
                         for r in 0..HEIGHT {
-                            let word = S::load_splat(rows[r].add(step * x.step_bytes));
+                            let from = rows[r].add(step * step_bytes);
+                            let word = if WORDS == 1 {
+                                S::load_splat(from)
+                            } else {
+                                S::splat_two(from.cast::<u64>().read_unaligned())
+                            };
                             for w in 0..WIDTH {
                                 sums[r][w] = multiply_add::<S, PAIRS>(sums[r][w], word, columns[w]);
                             }

@@ -122,6 +122,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn splat_two(words: u64) -> Self {
+        Self::of([unsafe { _mm256_set1_epi64x(words as i64) }; 2])
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const u8) -> Self {
         Self(both!(|i| _mm256_loadu_ps(from.add(32 * i).cast())))
     }

@@ -93,6 +93,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn splat_two(words: u64) -> Self {
+        Self::of(unsafe { _mm512_set1_epi64(words as i64) })
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const u8) -> Self {
         Self(unsafe { _mm512_loadu_ps(from.cast()) })
     }

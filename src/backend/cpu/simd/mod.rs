@@ -48,6 +48,8 @@ pub(super) trait Simd: Copy {
     const SQUARES: bool = false;
 
     fn splat_bits(bits: u32) -> Self;
+    /// The low word in the even lanes, and the high one in the odd lanes.
+    fn splat_two(words: u64) -> Self;
 
     /// # Safety
     /// 64 bytes must be readable. No alignment is needed, here or below.

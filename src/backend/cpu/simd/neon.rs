@@ -156,6 +156,11 @@ impl<const INT8: u8> Simd for Neon<INT8> {
     }
 
     #[inline(always)]
+    fn splat_two(words: u64) -> Self {
+        Self::of([unsafe { vdupq_n_u64(words) }; 4])
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const u8) -> Self {
         Self::of(each!(|i| vld1q_u8(from.add(16 * i))))
     }

@@ -58,6 +58,10 @@ impl Simd for Scalar {
         Self([bits; LANES])
     }
 
+    fn splat_two(words: u64) -> Self {
+        Self(from_fn(|i| (words >> (i % 2 * 32)) as u32))
+    }
+
     unsafe fn load(from: *const u8) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { from.cast::<[u32; LANES]>().read_unaligned() })
