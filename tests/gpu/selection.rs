@@ -66,6 +66,10 @@ fn auto_passes_over_a_card_that_the_kernels_cannot_run_on() {
             panic!()
         };
         assert_eq!(why.backends[0].reason, Reason::DriverError);
+        assert_eq!(
+            count("cuDevicePrimaryCtxRelease_v2"),
+            count("cuDevicePrimaryCtxRetain")
+        );
         assert_says(
             why,
             &[

@@ -18,8 +18,9 @@ pub(super) struct Pool {
 
 impl Pool {
     /// `None` where the driver or the device has no pools, as on some virtual GPUs.
-    pub fn new(context: &Context, device: CUdevice) -> Option<Self> {
+    pub fn new(context: &Context) -> Option<Self> {
         let api = context.api();
+        let device = api.device(context.info.index).ok()?;
         let (create, set) = (
             api.cuMemPoolCreate().ok()?,
             api.cuMemPoolSetAttribute().ok()?,

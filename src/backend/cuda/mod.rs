@@ -112,12 +112,22 @@ impl CudaQueue {
         // SAFETY: the pointer is to a local.
         unsafe { call!(context, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
         context.handle = handle;
+        Self::in_context(context).inspect_err(|_| {
+            // A context takes memory and power from a card that we will not use.
+            if let Ok(release) = driver.api.cuDevicePrimaryCtxRelease_v2() {
+                // SAFETY: this undoes the retain above, and nothing of ours is left to use it.
+                unsafe { release(device) };
+            }
+        })
+    }
+
+    fn in_context(context: Context) -> Result<&'static Self> {
         let _current = context.enter()?;
         Ok(Box::leak(Box::new(Self {
             context,
             builtins: program::load_builtins(&context)?,
             stream: context.new_stream()?,
-            pool: Pool::new(&context, device),
+            pool: Pool::new(&context),
             staging: Staging::new(&context).map(Mutex::new),
             recorder: Mutex::new(CUstream::NULL),
             blas: blas::Lazy::default(),

@@ -84,6 +84,7 @@ crate::kernel_table! {
         required fn cuLaunchKernel(function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint, stream: CUstream, params: *mut *mut c_void, extra: *mut *mut c_void) -> CUresult;
 
         optional fn cuGetErrorString(status: CUresult, text: *mut *const c_char) -> CUresult;
+        optional fn cuDevicePrimaryCtxRelease_v2(device: CUdevice) -> CUresult;
         optional fn cuModuleUnload(module: CUmodule) -> CUresult;
         optional fn cuMemAllocHost_v2(address: *mut *mut c_void, bytes: usize) -> CUresult;
         optional fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize, size: *mut usize) -> CUresult;

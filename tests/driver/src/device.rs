@@ -81,6 +81,10 @@ entries! {
         *context = device as usize + 1;
         s.retained.push(*context);
     }
+    fn cuDevicePrimaryCtxRelease_v2(s, device: i32) {
+        let place = s.retained.iter().position(|&context| context == device as usize + 1);
+        s.retained.remove(place.ok_or(INVALID_CONTEXT)?);
+    }
     fn cuCtxPushCurrent_v2(s, context: usize) {
         require(s.retained.contains(&context), INVALID_CONTEXT)?;
         CONTEXTS.try_with(|stack| stack.borrow_mut().push(context)).or(Err(INVALID_CONTEXT))?;
