@@ -13,6 +13,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use self::abi::Builtin;
 use self::abi::{Typed, kernel};
+#[cfg(feature = "cuda")]
 pub(crate) use self::operands::Rows;
 pub use self::queue::Grid;
 pub(crate) use self::queue::*;
