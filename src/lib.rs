@@ -1,4 +1,18 @@
-//! A checked `dlopen` shim, typed kernel tables and tensor ops.
+//! Fast tensor kernels, on a `dlopen` shim that cannot call a missing symbol.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Bind a shared library's functions | [`kernel_table!`] and [`loader::Library`] |
+//! | Ask whether there is a GPU, or why not | [`driver`] |
+#![cfg_attr(
+    feature = "cpu",
+    doc = "| Compute with tensors | [`Device`] and [`Tensor`] |",
+    doc = "| Run a kernel on your own slices and threads | [`ops`], [`View`] and [`Threads`] |"
+)]
+#![cfg_attr(
+    feature = "formats",
+    doc = "| Read safetensors or GGUF | [`formats`] |"
+)]
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -41,3 +55,7 @@ pub use {
     half::{bf16, f16},
     tensor::{Tensor, View, ViewMut},
 };
+
+#[cfg(all(doctest, feature = "cpu"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
