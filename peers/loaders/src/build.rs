@@ -45,7 +45,7 @@ pub fn run(folder: &Path) {
     let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
     let ours = format!("dlkern = {{ path = {root:?}, default-features = false }}");
     let theirs = "cudarc = { version = '=0.19.10', features = ['cuda-12090', 'dynamic-loading'] }";
-    compare("cold release build, CPU time", "cudarc", "s", 1, || {
+    compare("cold release build, CPU time", "cudarc", "s", 3, || {
         [&*ours, theirs].map(|dependency| cold_build(folder, dependency))
     });
 }

@@ -19,8 +19,8 @@ fn main() {
         "{:44}{:>12}{:>24}{:>14}",
         "", "dlkern", "peer", "dlkern / peer"
     );
-    let parts: [(&str, fn(&Path)); 3] = [
-        ("calls", calls::run),
+    let parts = [
+        ("calls", calls::run as fn(&Path)),
         ("open", open::run),
         ("build", build::run),
     ];
