@@ -7,7 +7,7 @@ use crate::harness::{Case, Data, FLOATS, Want, devices, too_large};
 use crate::reference;
 
 /// `[M, K, N]`, either side of the tiles that kernels use.
-const SIZES: [[usize; 3]; 17] = [
+const SIZES: [[usize; 3]; 18] = [
     [3, 37, 19],
     [1, 1, 1],
     [1, 64, 16],
@@ -16,6 +16,7 @@ const SIZES: [[usize; 3]; 17] = [
     [4, 16, 64],
     [5, 65, 33],
     [6, 31, 1],
+    [6, 100, 50],
     [7, 2, 50],
     [8, 48, 17],
     [9, 67, 65],
@@ -28,7 +29,7 @@ const SIZES: [[usize; 3]; 17] = [
 ];
 
 /// Past the blocks that drivers cut each axis into.
-const LARGE: [[usize; 3]; 8] = [
+const LARGE: [[usize; 3]; 10] = [
     [1, 4099, 301],
     [1, 130, 3001],
     [5, 2050, 131],
@@ -37,6 +38,8 @@ const LARGE: [[usize; 3]; 8] = [
     [65, 259, 259],
     [130, 1027, 67],
     [600, 67, 131],
+    [3, 2052, 77],
+    [8, 4100, 100],
 ];
 
 fn check_matmul(a: &Data, b: &Data, want: Want) {
@@ -215,4 +218,6 @@ fn large_linear() {
             check_unrounded(DType::F16, DType::F16, &[m], [k, n]);
         }
     }
+    // So long that the packed operand is taken a slice at a time.
+    check_unrounded(DType::F32, DType::F32, &[130], [16_500, 140]);
 }

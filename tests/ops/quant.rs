@@ -116,6 +116,27 @@ fn gather_expands_quantised_rows() {
 }
 
 #[test]
+fn embed_reads_rows_of_a_prepared_weight() {
+    let indices = Data::new(DType::I64, &[2, 3], [0.0, 15.0, 16.0, 34.0, -2.0, 15.0]);
+    for format in Quant::ALL {
+        let table = shuffled(format, &[35, 2 * format.block_len()]);
+        let want = Data::from_fn(DType::F32, &[2, 3, table.shape[1]], |index| {
+            table.at(&[indices.at(&index[..2]).rem_euclid(35.0) as usize, index[2]])
+        });
+        Case::new(Op::Gather, [&indices], Want::exactly(&want))
+            .with(format)
+            .run(|o| {
+                ops::embed(
+                    o.device,
+                    &Weight::new(&table.tensor(o.device))?,
+                    o.views[0],
+                    o.out,
+                )
+            });
+    }
+}
+
+#[test]
 fn quantisation_errs_no_more_than_ggmls() {
     let values = floats("values");
     for (device, format) in devices()

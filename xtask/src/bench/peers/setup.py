@@ -58,7 +58,7 @@ def compare(
     }
     ours, power = medians.pop("dlkern"), 1 if unit == "tok/s" else -1
     peer = max(medians, key=lambda side: medians[side] ** power)
-    ratio = statistics.median(
+    ratio = statistics.median_low(
         (figures["dlkern"] / figures[peer]) ** power for figures in rounds
     )
     return Row(group, case, unit, ours, peer, medians[peer], ratio, target)
