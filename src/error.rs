@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::backend::DeviceId;
-use crate::data::DType;
+use crate::data::{DType, Route};
 
 /// The result of anything that uses a device.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -53,7 +53,7 @@ pub enum Error {
     #[error("{op} cannot take the required `{route}` route: {reason}")]
     Route {
         op: &'static str,
-        route: crate::Route,
+        route: Route,
         reason: String,
     },
     /// The attached library lacks a kernel, and the device is strict or requires that route.

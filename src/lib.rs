@@ -49,11 +49,17 @@ mod tensor;
 pub use {
     backend::DeviceId,
     backend::cpu::{Isa, Threads},
-    data::{DType, Element, Layout, MAX_RANK, Quant},
+    data::{DType, Dispatch, Element, Layout, MAX_RANK, Op, Quant, Route, Skip},
     device::*,
     error::{Error, Result},
     half::{bf16, f16},
     tensor::{Tensor, View, ViewMut},
+};
+
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+pub use {
+    backend::gpu::Grid,
+    ops::module::{Argument, Function, Module, Param},
 };
 
 #[cfg(all(doctest, feature = "cpu"))]

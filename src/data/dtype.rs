@@ -147,7 +147,7 @@ impl FromStr for DType {
     }
 }
 
-/// A Rust type that tensors hold: `f32`, [`f16`], [`bf16`], `i32`, `i64`, `u8` or `bool`.
+/// A Rust type that tensors hold: `f32`, [`f16`](struct@f16), [`bf16`], `i32`, `i64`, `u8` or `bool`.
 pub trait Element:
     bytemuck::NoUninit + bytemuck::CheckedBitPattern + bytemuck::Zeroable + Send + Sync + Sealed
 {

@@ -3,9 +3,7 @@
 mod buffer;
 mod capture;
 mod cpu;
-#[cfg(any(feature = "cuda", feature = "opencl"))]
-mod module;
-mod route;
+
 mod select;
 #[cfg(feature = "cuda")]
 mod stream;
@@ -17,16 +15,12 @@ use std::sync::Arc;
 pub(crate) use buffer::{Arg, Buffer};
 pub use capture::Graph;
 pub use cpu::CpuOptions;
-pub use route::{Dispatch, Op, Route, Skip};
+
 #[cfg(feature = "cuda")]
 pub use {crate::backend::cuda::CudaEvent, stream::CudaStream};
-#[cfg(any(feature = "cuda", feature = "opencl"))]
-pub use {
-    crate::backend::gpu::Grid,
-    module::{Argument, Function, Module, Param},
-};
 
 use crate::backend::{Args, Backend, DeviceId, Kernel};
+use crate::data::{Op, Route};
 use crate::table::KernelLibrary;
 use crate::{Error, Result};
 
@@ -198,6 +192,11 @@ impl Device {
     /// The back end, if it is a `B`.
     pub(crate) fn backend_as<B: Backend>(&self) -> Option<&B> {
         (self.backend() as &dyn std::any::Any).downcast_ref()
+    }
+
+    #[cfg(any(feature = "cuda", feature = "opencl"))]
+    pub(crate) fn gpu_queue(&self) -> Option<&'static dyn crate::backend::gpu::Queue> {
+        Some(self.backend_as::<crate::backend::gpu::Gpu>()?.queue)
     }
 
     /// Runs or records a built-in kernel, unless its output is empty.

@@ -4,8 +4,8 @@ use super::call::Call;
 use super::operands::{Output, allocate, dims, ensure, float, has_dtype, scalar, widened};
 use super::position::{Position, count_from};
 use crate::backend::Kernel;
-use crate::data::{DType, Quant};
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op, Quant};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
 

@@ -6,8 +6,8 @@ use super::operands::{ensure, float};
 use super::position::Position;
 use crate::Result;
 use crate::backend::Kernel;
-use crate::data::DType;
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op};
+use crate::device::Device;
 use crate::tensor::{Tensor, View, ViewMut};
 
 /// Writes the floats `a [.., S, D]` to rows `position..position + S` of `cache [.., T, D]`,

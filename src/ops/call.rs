@@ -2,7 +2,8 @@
 
 use super::launchers::{self, Launcher};
 use crate::backend::{Args, Kernel};
-use crate::device::{Device, Dispatch, Op, Route, Skip};
+use crate::data::{Dispatch, Op, Route, Skip};
+use crate::device::Device;
 use crate::tensor::View;
 use crate::{Error, Result};
 

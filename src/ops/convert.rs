@@ -3,8 +3,8 @@
 use super::call::Call;
 use super::operands::{Output, allocate, float, has_dtype};
 use crate::Result;
-use crate::data::{DType, Quant};
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op, Quant};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 
 pub(super) fn convert(

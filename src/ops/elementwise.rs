@@ -5,8 +5,8 @@ use super::launchers::Launcher;
 use super::operands::{Input, Output, allocate, float, widened};
 use crate::Result;
 use crate::backend::{Binary, Kernel, Unary};
-use crate::data::broadcast_shapes;
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{Dispatch, Op, broadcast_shapes};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 
 fn unary<'a>(

@@ -5,8 +5,8 @@ use super::matmul::WeightRef;
 use super::operands::{Input, Output, allocate, dims, ensure, float, index, read_as, write_as};
 use crate::Result;
 use crate::backend::Kernel;
-use crate::data::{DType, axis_index};
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op, axis_index};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 
 /// NumPy's `take`: replaces `axis` of `a` by the slices that `indices` name.

@@ -1,8 +1,8 @@
 //! The `library` route: fitting a call to a C launcher.
 
 use crate::backend::{Args, Binary};
-use crate::data::DType;
-use crate::device::{Device, Op, Skip};
+use crate::data::{DType, Op, Skip};
+use crate::device::Device;
 use crate::table::{KernelLibrary, Stream};
 use crate::tensor::{Tensor, View};
 use crate::{Error, Result};

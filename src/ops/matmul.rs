@@ -7,8 +7,8 @@ use super::operands::{
     Output, allocate, dims, ensure, float, has_dtype, read_as, widened, write_as,
 };
 use crate::backend::{Allocation, Kernel};
-use crate::data::{DType, Layout, broadcast_shapes};
-use crate::device::{Buffer, Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Layout, Op, broadcast_shapes};
+use crate::device::{Buffer, Device};
 use crate::tensor::{Pages, Tensor, View};
 use crate::{Error, Result};
 

@@ -28,6 +28,8 @@ mod elementwise;
 mod index;
 mod launchers;
 mod matmul;
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+pub(crate) mod module;
 mod movement;
 mod norm;
 mod operands;

@@ -4,8 +4,8 @@ use super::call::Call;
 use super::convert::convert;
 use super::launchers::Launcher;
 use super::operands::{Output, allocate, ensure, has_dtype, read_as, write_as};
-use crate::data::axis_index;
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{Dispatch, Op, axis_index};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
 

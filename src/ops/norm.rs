@@ -4,7 +4,8 @@ use super::call::Call;
 use super::launchers::Launcher;
 use super::operands::{Input, Output, allocate, ensure, float, scalar, widened};
 use crate::backend::{Kernel, Norm};
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{Dispatch, Op};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
 

@@ -1,7 +1,7 @@
 //! What ops accept as inputs and outputs, and the checks that they share.
 
-use crate::data::DType;
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op};
+use crate::device::Device;
 use crate::tensor::{Tensor, View, ViewMut};
 use crate::{Error, Result};
 

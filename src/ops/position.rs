@@ -2,8 +2,8 @@
 
 use super::operands::{ensure, index, widened};
 use crate::Result;
-use crate::data::DType;
-use crate::device::{Device, Op};
+use crate::data::{DType, Op};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 
 /// The position of a step's first token: a `usize`, or a tensor that holds one i32 or i64.

@@ -5,8 +5,8 @@ use super::launchers::Launcher;
 use super::operands::{Input, Output, allocate, ensure, float, widened};
 use crate::Result;
 use crate::backend::{Kernel, Reduce};
-use crate::data::{DType, axis_index};
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op, axis_index};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 
 /// Gives a scalar the one axis that PyTorch lets it be reduced over.

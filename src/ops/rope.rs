@@ -6,8 +6,8 @@ use super::operands::{Input, Output, allocate, dims, ensure, float, widened};
 use super::position::{Position, count_from};
 use crate::Result;
 use crate::backend::Kernel;
-use crate::data::DType;
-use crate::device::{Device, Dispatch, Op};
+use crate::data::{DType, Dispatch, Op};
+use crate::device::Device;
 use crate::tensor::{Tensor, View};
 
 /// The tables and options of [`rope`].

@@ -5,8 +5,8 @@ use memmap2::Mmap;
 use super::view::dense_layout;
 use super::{Tensor, View};
 use crate::backend::{Allocation, DeviceId, Handle, Owner};
-use crate::data::{DType, Element, Layout};
-use crate::device::{Buffer, Device, Op};
+use crate::data::{DType, Element, Layout, Op};
+use crate::device::{Buffer, Device};
 use crate::{Error, Result};
 
 impl Tensor {

@@ -11,8 +11,8 @@ pub(crate) use host::Pages;
 pub use view::{View, ViewMut};
 
 use crate::backend::Operand;
-use crate::data::{DType, Layout};
-use crate::device::{Arg, Buffer, Device, Dispatch, Op, Route};
+use crate::data::{DType, Dispatch, Layout, Op, Route};
+use crate::device::{Arg, Buffer, Device};
 use crate::{Error, Result};
 
 /// An n-dimensional array on a device, dense or quantised.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::Tensor;
 use crate::backend::{Handle, Kernel, Operand};
-use crate::data::{DType, Element, Layout};
-use crate::device::{Arg, Device, Op};
+use crate::data::{DType, Element, Layout, Op};
+use crate::device::{Arg, Device};
 use crate::{Error, Result};
 
 /// An input: part of a [`Tensor`], or the caller's own slice, with a shape and strides.

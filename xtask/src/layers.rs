@@ -15,10 +15,7 @@ const LAYERS: [&str; 10] = [
 
 /// The types that the crate's root exports for a layer, and so are other paths into it.
 const EXPORTS: [(&str, &[&str]); 2] = [
-    (
-        "device",
-        &["Device", "Dispatch", "Graph", "Op", "Route", "Skip"],
-    ),
+    ("device", &["CpuOptions", "Device", "Graph"]),
     ("tensor", &["Tensor", "View", "ViewMut"]),
 ];
 

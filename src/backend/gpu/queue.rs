@@ -156,7 +156,7 @@ pub(crate) fn failure(device: DeviceId, error: CallError) -> Error {
 pub(crate) fn no_vendor(reason: &str) -> Error {
     Error::Route {
         op: "matmul",
-        route: crate::Route::Vendor,
+        route: crate::data::Route::Vendor,
         reason: reason.into(),
     }
 }

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Arg, Device};
-use crate::backend::gpu::{self, Gpu, Grid, Parameter, Program, Queue, Value};
+use crate::backend::gpu::{self, Grid, Parameter, Program, Queue, Value};
 use crate::backend::{DeviceId, Operand};
 use crate::data::DType;
+use crate::device::{Arg, Device};
 use crate::driver::Api;
 use crate::tensor::{Tensor, View, ViewMut};
 use crate::{Error, Result};
@@ -67,12 +67,6 @@ pub struct Argument<'a> {
     tensor: Option<Arg<'a>>,
     /// A number's bytes, little-endian as on every GPU.
     number: [u8; 8],
-}
-
-impl Device {
-    pub(super) fn gpu_queue(&self) -> Option<&'static dyn Queue> {
-        Some(self.backend_as::<Gpu>()?.queue)
-    }
 }
 
 fn invalid(problem: String) -> Error {
