@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::gpu::{self, Grid, Parameter, Program, Queue, Value};
+use crate::backend::gpu::{self, Grid, Parameter, Program, Value};
 use crate::backend::{DeviceId, Operand};
 use crate::data::DType;
 use crate::device::{Arg, Device};
