@@ -80,21 +80,22 @@ impl Layout {
     /// The row-major layout of `shape`.
     #[inline(always)]
     pub fn contiguous(shape: &[usize]) -> Result<Self> {
-        let shape = Dims::new(shape)?;
-        let mut strides = shape;
-        let mut step = 1usize;
-        for stride in strides.iter_mut().rev() {
+        let lens = Dims::new(shape)?;
+        let (mut strides, mut step, mut fits) = (lens, 1usize, true);
+        // All places, used or not, so that the loop unrolls and the result is built where it goes.
+        for axis in (0..MAX_RANK).rev() {
             // An empty axis counts as one, so that every partial product of a shape fits.
-            let next = step.checked_mul((*stride).max(1));
-            *stride = step;
-            step = next
-                .filter(|&n| isize::try_from(n).is_ok())
-                .ok_or_else(|| {
-                    Error::shape("tensor", format!("shape {shape:?} has too many elements"))
-                })?;
+            let (next, overflows) = step.overflowing_mul(lens.values[axis].max(1));
+            (strides.values[axis], step, fits) = (step, next, fits && !overflows);
+        }
+        if !fits || isize::try_from(step).is_err() {
+            return Err(Error::shape(
+                "tensor",
+                format!("shape {shape:?} has too many elements"),
+            ));
         }
         Ok(Self {
-            shape,
+            shape: lens,
             strides,
             offset: 0,
         })

@@ -47,7 +47,7 @@ impl Arg<'_> {
 
 impl Device {
     /// Memory that the caller writes before anything reads it, unless `zeroed`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc(&self, len_bytes: usize, zeroed: bool) -> Result<Buffer> {
         // A captured op's result can be read before the first replay has written it.
         let allocation = self

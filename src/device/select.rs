@@ -15,7 +15,7 @@ impl Device {
     pub fn auto() -> Result<Self> {
         match setting("DLKERN_DEVICE", |name| parse("DLKERN_DEVICE", name))?.flatten() {
             Some(id) => Self::open(id),
-            None => Self::gpu().or_else(|error| match error {
+            None => Self::first_gpu(worth_probing).or_else(|error| match error {
                 Error::NoGpu(_) => {
                     log::info!("using the CPU: {error}");
                     Self::cpu()
@@ -29,8 +29,12 @@ impl Device {
     ///
     /// Without one, [`Error::NoGpu`] says what was tried.
     pub fn gpu() -> Result<Self> {
+        Self::first_gpu(|_| true)
+    }
+
+    fn first_gpu(tries: fn(&Api) -> bool) -> Result<Self> {
         let mut backends = Vec::new();
-        for api in Api::ALL {
+        for api in Api::ALL.into_iter().filter(tries) {
             let first = built_with(api).and_then(|()| driver::gpus_of(api));
             match first.and_then(first_that_opens) {
                 Ok(info) => return open_gpu(info),
@@ -82,6 +86,11 @@ impl FromStr for Device {
     fn from_str(name: &str) -> Result<Self> {
         Self::named(name)
     }
+}
+
+/// `auto` needs no reason why there is no GPU, and so spares a probe whose answer is known.
+fn worth_probing(api: &Api) -> bool {
+    *api != Api::OpenCl || !driver::opencl::offers_only_the_cpu()
 }
 
 /// `None` for `auto`.

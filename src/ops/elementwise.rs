@@ -26,15 +26,16 @@ fn unary<'a>(
     }
 }
 
+#[inline]
 fn binary<'a>(
     device: &Device,
     op: Op,
     kind: Binary,
     mut a: Input<'a>,
-    b: View<'a>,
+    b: &View<'_>,
     mut out: Output<'a>,
 ) -> Result<Dispatch> {
-    let (mut a, mut b) = (out.input(op, "a", &mut a)?, &b);
+    let (mut a, mut b) = (out.input(op, "a", &mut a)?, b);
     float(op, "b", b)?;
     let broadcast;
     if !a.shape().iter().eq(b.shape()) {
@@ -118,15 +119,15 @@ macro_rules! binary_ops {
                 b: impl Into<View<'a>>,
                 out: impl Into<Output<'a>>,
             ) -> Result<Dispatch> {
-                binary(device, Op::$op, Binary::$op, a.into(), b.into(), out.into())
+                binary(device, Op::$op, Binary::$op, a.into(), &b.into(), out.into())
             }
         )*
 
         impl Tensor {$(
             $(#[$doc])*
             pub fn $name<'a>(&self, b: impl Into<View<'a>>) -> Result<Tensor> {
-                let b: View<'_> = b.into();
-                allocate(|out| $name(self.device(), self, b, out))
+                let b = &b.into();
+                allocate(|out| binary(self.device(), Op::$op, Binary::$op, self.into(), b, out))
             }
         )*}
     };

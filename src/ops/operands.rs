@@ -21,7 +21,7 @@ impl From<InPlace> for Input<'_> {
 }
 
 impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(view: T) -> Self {
         Self(Some(view.into()))
     }

@@ -101,9 +101,13 @@ pub fn softmax<'a>(
 ) -> Result<Dispatch> {
     let op = Op::Softmax;
     let (mut a, mut out) = (a.into(), out.into());
-    let a = *out.input(op, "a", &mut a)?;
-    let out = with_axis(*out.expect(device, op, a.dtype(), a.shape())?)?;
-    let a = with_axis(a)?;
+    let mut a = out.input(op, "a", &mut a)?;
+    let mut out = out.expect(device, op, a.dtype(), a.shape())?;
+    let (vectors, moved);
+    if a.shape().is_empty() {
+        vectors = [with_axis(*out)?, with_axis(*a)?];
+        [out, a] = vectors.each_ref();
+    }
     let (shape, index) = (a.shape(), axis_index(op.name(), axis, a.shape())?);
     let sizes = || {
         [
@@ -112,16 +116,20 @@ pub fn softmax<'a>(
             shape[index],
         ]
     };
-    let [out_rows, a_rows] = [out, a].map(|view| view.with(view.layout().axis_last(index)));
+    let mut rows = [out, a];
+    if index + 1 < shape.len() {
+        moved = rows.map(|view| view.with(view.layout().axis_last(index)));
+        rows = moved.each_ref();
+    }
 
     let mut call = Call::new(device, op);
     // SAFETY: both have one float dtype and one shape.
     unsafe {
-        call.library(|| Launcher::Softmax(sizes()), &[&a, &out])?
-            .builtin(Kernel::Softmax, [Some(&out_rows), Some(&a_rows)])?;
+        call.library(|| Launcher::Softmax(sizes()), &[a, out])?
+            .builtin(Kernel::Softmax, rows.map(Some))?;
     }
     call.composed(|device| {
-        let mut wide = widened(device, a)?;
+        let mut wide = widened(device, *a)?;
         if !wide.layout().is_empty() {
             let powers = wide.sub(&wide.max(axis, true)?)?.exp()?;
             wide = powers.div(&powers.sum(axis, true)?)?;

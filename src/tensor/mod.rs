@@ -53,8 +53,11 @@ impl Tensor {
         zeroed: bool,
     ) -> Result<Self> {
         let layout = Layout::contiguous(shape)?;
-        layout.check_blocks(dtype)?;
-        let buffer = device.alloc(dtype.checked_bytes(layout.len())?, zeroed)?;
+        let len_bytes = match dtype {
+            DType::Quant(_) => dtype.len_bytes(shape),
+            _ => dtype.checked_bytes(shape.iter().product()),
+        };
+        let buffer = device.alloc(len_bytes?, zeroed)?;
         Ok(Self::from_buffer(device, buffer, dtype, layout))
     }
 

@@ -251,7 +251,7 @@ pub(super) fn dense_layout(dtype: DType, shape: &[usize], len_bytes: usize) -> R
 }
 
 impl<'a> From<&'a Tensor> for View<'a> {
-    #[inline]
+    #[inline(always)]
     fn from(tensor: &'a Tensor) -> Self {
         tensor.view()
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::rows::{Rows, each_span};
-use super::simd::{WIDE, on_isa};
+use super::simd::{VECTOR, WIDE, on_isa, prefetch};
 use crate::backend::Operand;
 use crate::{Error, Result};
 
@@ -50,15 +50,20 @@ pub(super) unsafe fn checked(
     }
 }
 
-/// Gathers rows of one element.
+/// Gathers rows of one element. Random reads defeat the processor's prefetcher, so this asks for
+/// the slab at `next` meanwhile.
 unsafe fn pick<T: Copy>(
     to: Rows,
     from: Rows,
     indices: Rows,
     picks: Range<usize>,
     len: usize,
+    next: *const u8,
 ) -> Result<()> {
     for i in picks {
+        if i * VECTOR < len * from.row_bytes {
+            prefetch(next.wrapping_add(i * VECTOR));
+        }
         // SAFETY: the caller's promise, and the check.
         unsafe {
             let value = from
@@ -90,11 +95,12 @@ impl Cpu {
                 tasks.start += picks.len();
                 let [to, from] =
                     [out, a].map(|operand| Rows::of(operand, slab * operand.strides()[0]));
+                let next = from.start.wrapping_add(a.dtype.bytes(a.strides()[0]));
                 // SAFETY: each index is checked, and both rows have `inner` elements.
                 unsafe {
                     match (inner, a.dtype.block_bytes()) {
-                        (1, 4) => pick::<u32>(to, from, indices, picks, len),
-                        (1, 2) => pick::<u16>(to, from, indices, picks, len),
+                        (1, 4) => pick::<u32>(to, from, indices, picks, len, next),
+                        (1, 2) => pick::<u16>(to, from, indices, picks, len, next),
                         _ => picks.into_iter().try_for_each(|i| {
                             let from = from.row(checked("gather", indices, i, len, true)?);
                             self.convert_rows([to.row(i), from], 1, inner)

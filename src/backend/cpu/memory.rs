@@ -3,11 +3,11 @@
 use std::alloc::{self, Layout};
 use std::cell::RefCell;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Mutex;
 
 use memmap2::MmapMut;
 
-use crate::backend::{Allocation, DeviceId, Handle, Owner};
+use crate::backend::DeviceId;
 use crate::{Error, Result};
 
 const LINE: usize = 64;
@@ -132,34 +132,6 @@ fn trim(cache: &mut Vec<MmapMut>, limit_bytes: usize) {
     {
         cache.remove(0);
     }
-}
-
-/// Memory for a weight, which is written once and read for every token.
-///
-/// Weights are often smaller than a huge page, so they follow each other in shared arenas. A model
-/// then loads with far fewer faults, and decodes with fewer misses of the page table.
-pub(super) fn weight_memory(len_bytes: usize) -> Result<Allocation> {
-    const ARENA: usize = 16 << 20;
-    /// A tiny weight is not worth keeping an arena alive for.
-    const SMALLEST: usize = 16 << 10;
-    /// The newest arena, and how much of it is given out.
-    static NEWEST: Mutex<(Weak<Block>, usize)> = Mutex::new((Weak::new(), 0));
-
-    let (SMALLEST..HUGE_FROM, Ok(mut newest)) = (len_bytes, NEWEST.try_lock()) else {
-        return Block::new(len_bytes, false).map(Allocation::from);
-    };
-    let (arena, start) = match newest.0.upgrade().filter(|_| newest.1 + len_bytes <= ARENA) {
-        Some(arena) => (arena, newest.1),
-        None => (Arc::new(Block::new(ARENA, false)?), 0),
-    };
-    *newest = (
-        Arc::downgrade(&arena),
-        start + len_bytes.next_multiple_of(LINE),
-    );
-    Ok(Allocation {
-        handle: Handle(arena.start().wrapping_add(start)),
-        owner: Owner::Other(Box::new(arena)),
-    })
 }
 
 thread_local! {

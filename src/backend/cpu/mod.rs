@@ -88,7 +88,7 @@ impl Backend for Cpu {
         weight
             .dtype
             .quant()
-            .map(|format| unsafe { self.to_panels(format, weight) })
+            .map(|format| Ok(unsafe { self.to_panels(format, weight) }?.into()))
             .transpose()
     }
 

@@ -18,6 +18,37 @@ pub fn driver() -> Result<&'static Driver, Unavailable> {
     PROBE.get()
 }
 
+/// Whether it is certain, without loading anything, that OpenCL could only offer the CPU here: PoCL
+/// is the only driver that is registered, and there is no device that it could drive.
+///
+/// Distributions install PoCL as a default. Asking it for devices loads LLVM, which takes a third
+/// of a second and 60 MiB.
+#[cfg(feature = "cpu")]
+pub(crate) fn offers_only_the_cpu() -> bool {
+    use std::{env, fs, path::Path};
+
+    let redirects = [
+        "OCL_ICD_",
+        "OPENCL_VENDOR_PATH",
+        "DLKERN_LIBRARY_PATH",
+        "LD_",
+    ];
+    let redirected = env::vars_os().any(|(name, _)| {
+        redirects
+            .iter()
+            .any(|start| name.to_string_lossy().starts_with(start))
+    });
+    let vendors = fs::read_dir("/etc/OpenCL/vendors")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let names: Vec<_> = vendors.map(|entry| entry.file_name()).collect();
+    let has_gpu = ["/dev/dri", "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"]
+        .iter()
+        .any(|node| Path::new(node).exists());
+    names == ["pocl.icd"] && !redirected && !has_gpu
+}
+
 /// An OpenCL library with at least one device of version 1.2 or later.
 pub struct Driver {
     /// Its functions.

@@ -38,6 +38,10 @@ impl Dots {
     #[inline(always)]
     unsafe fn by_tiles<S: Simd, const PAIRS: bool>(mut self, kind: Kind) {
         self.matrix.kind = kind;
+        if self.few_rows == 1 && self.matrix.row_bytes >= AHEAD_BYTES {
+            // SAFETY: the caller's promise.
+            return unsafe { self.row_by_row::<S, PAIRS>() };
+        }
         let ahead = AHEAD_BYTES
             .div_ceil(self.matrix.row_bytes.max(1))
             .next_multiple_of(4)
@@ -59,6 +63,37 @@ impl Dots {
                         _ => self.pass::<S, PAIRS, 1>(band.start, band.end, done, ahead),
                     }
                 };
+            }
+        }
+    }
+
+    /// For one row by long ones. Four at a time would push that one out of the first-level cache.
+    #[inline(always)]
+    unsafe fn row_by_row<S: Simd, const PAIRS: bool>(self) {
+        let word = if PAIRS { Word::Bf16Pair } else { Word::F32 };
+        let size = if self.matrix.kind == Kind::F32 { 4 } else { 2 };
+        for j in 0..self.rows {
+            let (row, mut sums) = (self.matrix.row(j), [S::zero(); 2]);
+            // SAFETY: both rows have `len` values, and the staged one zeros up to a whole span.
+            unsafe {
+                each_span!(self.len, |span| {
+                    row.prefetch(span.plus(AHEAD_BYTES / size));
+                    let words = load_words::<S>(word, row, span);
+                    for half in 0..if PAIRS { 1 } else { 2 } {
+                        let other =
+                            S::load(self.few.start.add(4 * word.steps(span.at) + half * VECTOR));
+                        // The two sums take turns.
+                        sums = [
+                            sums[1],
+                            multiply_add::<S, PAIRS>(sums[0], words[half], other),
+                        ];
+                    }
+                });
+                self.out
+                    .start
+                    .cast::<f32>()
+                    .add(j)
+                    .write(sums[0].add(sums[1]).sum());
             }
         }
     }

@@ -6,12 +6,12 @@
 
 use super::decode::Blocks;
 use crate::Result;
+use crate::backend::Operand;
 use crate::backend::cpu::index::checked;
-use crate::backend::cpu::memory::{Scratch, weight_memory};
+use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::rows::Rows;
 use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_isa, prefetch};
 use crate::backend::cpu::{Block, Cpu};
-use crate::backend::{Allocation, Operand};
 use crate::data::Quant;
 use crate::data::blocks::{BlockSpec, Codes, Plane, Scale};
 
@@ -275,18 +275,17 @@ impl Cpu {
         &self,
         format: Quant,
         weight: &Operand,
-    ) -> Result<Allocation> {
+    ) -> Result<Block> {
         let (shape, rows, &[n, k]) = (Shape::of(format), Rows::of(weight, 0), weight.shape())
         else {
             unreachable!("a matrix")
         };
-        let packed = weight_memory(n.div_ceil(LANES) * shape.panel_bytes(k))?;
-        let handle = &packed.handle;
+        let packed = Block::new(n.div_ceil(LANES) * shape.panel_bytes(k), false)?;
         self.for_each(n.div_ceil(LANES), shape.panel_bytes(k) / 4, |mut panels| {
             panels.try_for_each(|panel| {
                 (0..k).step_by(CHUNK).try_for_each(|start| {
-                    let to = handle
-                        .0
+                    let to = packed
+                        .start()
                         .wrapping_add(panel * shape.panel_bytes(k) + shape.panel_bytes(start));
                     // SAFETY: the panel and the chunk are clipped to the matrix.
                     unsafe {
