@@ -1,12 +1,12 @@
-//! Float matrix products: how they are cut up for caches and threads.
+//! Float matrix products: batches, and the choice between tiles and direct reads.
 
+mod blocked;
 pub(super) mod few;
 pub(super) mod pack;
 pub(super) mod tile;
 
 use few::{Blend, Dots};
-use pack::Lanes;
-use tile::{Carry, Product, Strips, TILE_ROWS, Word};
+use tile::Word;
 
 use super::grid::Grid;
 use super::memory::Scratch;
@@ -18,8 +18,6 @@ use crate::backend::Operand;
 
 /// The most rows that are ever multiplied without tiles.
 const FEW: usize = 12;
-/// What a thread aims to keep packed from one task to the next: its share of the last-level cache.
-const PACKED_BYTES: usize = 2 << 20;
 
 /// `out[j][i] = Σ y[j][l] * x[i][l] + bias[j][i]`, where `y` is the operand that gets packed.
 #[derive(Clone, Copy)]
@@ -37,13 +35,11 @@ struct Problem {
 impl Problem {
     /// Up to how many rows of `y` it is faster to read `x` directly than to fill tiles in part.
     /// Tiles win sooner the less they must do to `x`, and with long rows.
-    fn few(&self) -> usize {
-        match (
-            self.x.is_dense(),
-            self.x.dtype == self.word.dtype() && self.len >= 1024,
-        ) {
-            (true, true) => 2,
-            (true, false) => 4,
+    fn few(&self, isa: Isa) -> usize {
+        match (self.x.is_dense(), self.x.dtype == self.word.dtype()) {
+            (true, true) if self.len >= 1024 => 2,
+            (true, false) if isa == Isa::Avx512 => 8,
+            (true, _) => 4,
             (false, _) => FEW,
         }
     }
@@ -99,10 +95,10 @@ impl Cpu {
             };
             // SAFETY: the problem describes one matrix of each operand.
             unsafe {
-                if problem.y_rows <= problem.few() || k == 0 {
+                if problem.y_rows <= problem.few(cpu.isa()) || k == 0 {
                     cpu.few_rows(problem)
                 } else {
-                    cpu.tiled(problem)
+                    cpu.blocked(problem)
                 }
             }
         };
@@ -225,173 +221,6 @@ impl Cpu {
             }
             Ok(())
         })
-    }
-
-    /// A task is a group of `y`'s rows, packed into lanes, by a block of `x`'s rows. It keeps a
-    /// slice of each, and their sums, in the second-level cache.
-    ///
-    /// Each thread packs for itself. That costs as much as twenty rows of `x`, and less than it
-    /// would to wait for the other threads and then read from their caches.
-    unsafe fn tiled(&self, problem: Problem) -> Result<()> {
-        let Problem {
-            x,
-            y,
-            x_rows,
-            y_rows,
-            len,
-            word,
-            ..
-        } = problem;
-        // Processors without AVX-512 have half that cache or less.
-        let (most_rows, most_steps) = if self.isa() == Isa::Avx512 {
-            (192, 512)
-        } else {
-            (96, 256)
-        };
-        // Fewer lanes leave room for longer slices, unless the slice of `x` is copied too.
-        let narrowness = if x.is_dense() {
-            (128 / y_rows.next_multiple_of(LANES)).max(1)
-        } else {
-            1
-        };
-        let slice = even_pieces(
-            len,
-            most_steps * narrowness * 4 / word.dtype().block_bytes(),
-            WIDE,
-        );
-
-        let strip_bytes = |len: usize| Strips::strip_bytes(word.steps(len.next_multiple_of(WIDE)));
-        let most_lanes = (y_rows / self.thread_count)
-            .min(PACKED_BYTES / strip_bytes(len) * LANES)
-            .clamp(128, 256);
-        let group = even_pieces(y_rows, most_lanes, LANES);
-        let strips = group.div_ceil(WIDE) * 2;
-        let folded = y_rows <= LANES / 2 && x.is_dense() && len.is_multiple_of(4);
-        let keeps = strips * strip_bytes(len) <= 4 * PACKED_BYTES;
-        let packed_bytes = strip_bytes(if keeps { len } else { slice });
-
-        let groups = y_rows.div_ceil(group);
-        let for_balance = if self.thread_count == 1 {
-            x_rows
-        } else {
-            (x_rows * groups).div_ceil(4 * self.thread_count)
-        };
-        let block = even_pieces(
-            x_rows,
-            for_balance.clamp(2 * TILE_ROWS, most_rows),
-            2 * TILE_ROWS,
-        );
-        let (blocks, sum_bytes) = (x_rows.div_ceil(block), Strips::strip_bytes(block));
-
-        self.spread(
-            groups * blocks,
-            block * group * word.steps(len) / 32,
-            |claims| {
-                let (_scratch, [packed, sums, staging]) = Scratch::areas([
-                    strips * packed_bytes,
-                    strips * sum_bytes,
-                    pack::staging_bytes(block, slice),
-                ])?;
-                let packed = Strips {
-                    start: packed,
-                    strip_bytes: packed_bytes,
-                };
-                let sums = Strips {
-                    start: sums,
-                    strip_bytes: sum_bytes,
-                };
-                let mut kept = None;
-                for task in claims.flatten() {
-                    let (lane, row) = (task / blocks * group, task % blocks * block);
-                    let (rows, lanes) = (block.min(x_rows - row), group.min(y_rows - lane));
-                    // SAFETY: the block, the group and each slice are clipped to the problem.
-                    unsafe {
-                        for start in (0..len).step_by(slice) {
-                            let (len, packed) = (
-                                slice.min(len - start),
-                                packed.from(0, if keeps { word.steps(start) } else { 0 }),
-                            );
-                            if kept != Some(lane) {
-                                pack::pack_lanes(
-                                    self.features,
-                                    word,
-                                    packed,
-                                    y.row(lane).column(start),
-                                    lanes,
-                                    len,
-                                );
-                                if folded {
-                                    pack::fold(self.features, packed, word.steps(len));
-                                }
-                            }
-                            let product = Product {
-                                x: pack::broadcast_operand(
-                                    self.features,
-                                    word,
-                                    x.row(row).column(start),
-                                    rows,
-                                    len,
-                                    staging,
-                                ),
-                                y: packed,
-                                out: sums,
-                                rows,
-                                strips: lanes.div_ceil(LANES),
-                                steps: word.steps(len),
-                                carry: if start == 0 {
-                                    Carry::Dropped
-                                } else {
-                                    Carry::Added
-                                },
-                                folded,
-                            };
-                            product.run(self.features, word);
-                        }
-                        if folded {
-                            pack::unfold(self.features, sums, rows);
-                        }
-                        let corner = |matrix: Rows| matrix.row(lane).column(row);
-                        self.store(
-                            corner(problem.out),
-                            problem.bias.map(corner),
-                            sums,
-                            rows,
-                            lanes,
-                        );
-                    }
-                    kept = keeps.then_some(lane);
-                }
-                Ok(())
-            },
-        )
-    }
-
-    /// Writes `sums` to `out`, which has a row for each lane.
-    unsafe fn store(&self, out: Rows, bias: Option<Rows>, sums: Strips, rows: usize, lanes: usize) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if !out.is_dense() {
-                return pack::store_rows(
-                    self.features,
-                    out.transposed(),
-                    sums,
-                    rows,
-                    lanes,
-                    bias.map(Rows::transposed),
-                );
-            }
-            for first in (0..lanes).step_by(LANES) {
-                let to = Lanes::new(lanes - first, |lane| out.row(first + lane));
-                pack::store_lanes(
-                    self.features,
-                    &to,
-                    sums.at(first / LANES, 0),
-                    rows,
-                    &[1.0; LANES],
-                    bias.map(|bias| bias.row(first)),
-                );
-            }
-        }
     }
 }
 

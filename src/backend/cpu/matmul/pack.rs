@@ -169,27 +169,35 @@ pub unsafe fn pack_lanes(
     }
 }
 
-/// Lets a strip with at most eight rows fill its lanes: each takes two, and two steps become one.
-pub unsafe fn fold(features: Features, strip: Strips, steps: usize) {
-    // SAFETY: the strip has an even number of steps.
+/// Splits each strip into two of eight rows, so that fewer lanes stay empty: a row takes two lanes,
+/// and two steps become one. `to` has room for twice as many strips.
+pub unsafe fn fold(features: Features, to: Strips, from: Strips, strips: usize, steps: usize) {
+    // SAFETY: where the number of steps is odd, `from` has one more of zeros.
     unsafe {
-        on_isa!(features, |S| for pair in 0..steps / 2 {
-            let both = [
-                S::load(strip.at(0, 2 * pair)),
-                S::load(strip.at(0, 2 * pair + 1)),
-            ];
-            S::zip(both)[0].store(strip.at(0, pair));
+        on_isa!(features, |S| for strip in 0..strips {
+            for pair in 0..steps.div_ceil(2) {
+                let [low, high] = S::zip([
+                    S::load(from.at(strip, 2 * pair)),
+                    S::load(from.at(strip, 2 * pair + 1)),
+                ]);
+                low.store(to.at(2 * strip, pair));
+                high.store(to.at(2 * strip + 1, pair));
+            }
         });
     }
 }
 
-/// Adds up the two halves of each sum in the product of a folded strip.
-pub unsafe fn unfold(features: Features, strip: Strips, rows: usize) {
-    // SAFETY: the strip has these rows.
+/// Turns the product of `folded` strips into plain ones, by adding the two halves of each sum.
+pub unsafe fn unfold(features: Features, sums: Strips, folded: usize, rows: usize) {
+    // SAFETY: each strip has these rows, and is read before it is written.
     unsafe {
-        on_isa!(features, |S| for row in 0..rows {
-            let [even, odd] = S::unzip([S::load(strip.at(0, row)); 2]);
-            even.add(odd).store(strip.at(0, row));
+        on_isa!(features, |S| for strip in 0..folded.div_ceil(2) {
+            let (low, high) = (2 * strip, (2 * strip + 1).min(folded - 1));
+            for row in 0..rows {
+                let [even, odd] =
+                    S::unzip([S::load(sums.at(low, row)), S::load(sums.at(high, row))]);
+                even.add(odd).store(sums.at(strip, row));
+            }
         });
     }
 }

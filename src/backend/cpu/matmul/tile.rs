@@ -93,7 +93,7 @@ pub struct Product {
     pub strips: usize,
     pub steps: usize,
     pub carry: Carry,
-    /// Whether `y` is one strip that was [folded](super::pack::fold). A step is then two adjacent
+    /// Whether `y` was [folded](super::pack::fold). A step is then two adjacent
     /// words of `x`, and neighbouring lanes of `out` hold the two halves of a sum.
     pub folded: bool,
 }
@@ -113,37 +113,28 @@ impl Product {
     pub unsafe fn run(&self, features: Features, word: Word) {
         // SAFETY: the caller's promise; only `Word::best` chooses pairs, and it asked `features`.
         unsafe {
-            match word {
-                Word::F32 => on_isa!(features, |S| self.by_tiles::<S, false>()),
-                Word::Bf16Pair => on_bf16!(features, |S| self.by_tiles::<S, true>()),
+            match (word, self.folded) {
+                (Word::F32, false) => on_isa!(features, |S| self.by_tiles::<S, false, 1>()),
+                (Word::F32, true) => on_isa!(features, |S| self.by_tiles::<S, false, 2>()),
+                (Word::Bf16Pair, false) => on_bf16!(features, |S| self.by_tiles::<S, true, 1>()),
+                (Word::Bf16Pair, true) => on_bf16!(features, |S| self.by_tiles::<S, true, 2>()),
             }
         }
     }
 
     /// Each tile has at least twelve sums in flight, which covers the latency of two pipes.
     #[inline(always)]
-    unsafe fn by_tiles<S: Simd, const PAIRS: bool>(self) {
-        if self.folded {
-            // SAFETY: the caller's promise.
-            unsafe {
-                if S::ROOMY {
-                    self.down::<S, PAIRS, 12, 1, 2>(0)
-                } else {
-                    self.down::<S, PAIRS, 6, 1, 2>(0)
-                }
-            };
-            return;
-        }
+    unsafe fn by_tiles<S: Simd, const PAIRS: bool, const WORDS: usize>(self) {
         let mut strip = 0;
         while strip < self.strips {
             // SAFETY: no tile is wider than the strips that are left.
             strip += unsafe {
                 match self.strips - strip {
-                    _ if !S::ROOMY => self.down::<S, PAIRS, 6, 1, 1>(strip),
-                    1 => self.down::<S, PAIRS, 12, 1, 1>(strip),
-                    2 => self.down::<S, PAIRS, 8, 2, 1>(strip),
-                    3 | 5 | 6 => self.down::<S, PAIRS, 8, 3, 1>(strip),
-                    _ => self.down::<S, PAIRS, 6, 4, 1>(strip),
+                    _ if !S::ROOMY => self.down::<S, PAIRS, 6, 1, WORDS>(strip),
+                    1 => self.down::<S, PAIRS, 12, 1, WORDS>(strip),
+                    2 => self.down::<S, PAIRS, 8, 2, WORDS>(strip),
+                    3 | 5 | 6 => self.down::<S, PAIRS, 8, 3, WORDS>(strip),
+                    _ => self.down::<S, PAIRS, 6, 4, WORDS>(strip),
                 }
             };
         }
@@ -161,7 +152,11 @@ impl Product {
         self,
         strip: usize,
     ) -> usize {
-        let (x, steps, step_bytes) = (self.x, self.steps / WORDS, self.x.step_bytes * WORDS);
+        let (x, steps, step_bytes) = (
+            self.x,
+            self.steps.div_ceil(WORDS),
+            self.x.step_bytes * WORDS,
+        );
         let (y, out) = (self.y.from(strip, 0), self.out.from(strip, 0));
         for first in (0..self.rows).step_by(HEIGHT) {
             // Rows past the end repeat the last one, into the output's padding.
