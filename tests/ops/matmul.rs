@@ -7,7 +7,7 @@ use crate::harness::{Case, Data, FLOATS, Want, devices, too_large};
 use crate::reference;
 
 /// `[M, K, N]`, either side of the tiles that kernels use.
-const SIZES: [[usize; 3]; 18] = [
+const SIZES: [[usize; 3]; 21] = [
     [3, 37, 19],
     [1, 1, 1],
     [1, 64, 16],
@@ -23,13 +23,16 @@ const SIZES: [[usize; 3]; 18] = [
     [13, 1, 5],
     [17, 35, 49],
     [33, 18, 15],
+    [16, 64, 20],
+    [19, 131, 45],
+    [37, 66, 70],
     [0, 5, 3],
     [3, 5, 0],
     [3, 0, 5],
 ];
 
 /// Past the blocks that drivers cut each axis into.
-const LARGE: [[usize; 3]; 10] = [
+const LARGE: [[usize; 3]; 12] = [
     [1, 4099, 301],
     [1, 130, 3001],
     [5, 2050, 131],
@@ -40,6 +43,8 @@ const LARGE: [[usize; 3]; 10] = [
     [600, 67, 131],
     [3, 2052, 77],
     [8, 4100, 100],
+    [7, 1451, 60],
+    [22, 4611, 90],
 ];
 
 fn check_matmul(a: &Data, b: &Data, want: Want) {
