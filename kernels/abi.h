@@ -7,6 +7,8 @@
 #define TILE 64
 #define FEW_ROWS 4
 #define SPLIT_DIM 256
+#define MMA_TILE 128
+#define MMA_DIM 128
 #define ABSENT 0x00
 #define F32 0x04
 #define F16 0x02
@@ -64,5 +66,8 @@ typedef struct { Operand out; Operand q; Operand k; Operand v; Operand mask; Pos
 #define PARAMETERS_attention_tiled Bytes state, Bytes out, Bytes q, Bytes k, Bytes v, Bytes mask, Bytes position, i64 first_block, BY_VALUE AttentionParams p
 #define PARAMETERS_attention_split Bytes state, Bytes out, Bytes q, Bytes k, Bytes v, Bytes mask, Bytes position, Bytes partial, i64 first_block, BY_VALUE AttentionParams p
 #define PARAMETERS_attention_merge Bytes state, Bytes out, Bytes partial, i64 first_block, BY_VALUE AttentionParams p
+#define PARAMETERS_matmul_mma Bytes state, Bytes out, Bytes a, Bytes b, Bytes bias, i64 first_block, BY_VALUE MatmulParams p
+#define PARAMETERS_matmul_blocks_mma Bytes state, Bytes out, Bytes rounded, Bytes b, Bytes bias, i64 first_block, BY_VALUE MatmulParams p
+#define PARAMETERS_attention_mma Bytes state, Bytes out, Bytes q, Bytes k, Bytes v, Bytes mask, Bytes position, i64 first_block, BY_VALUE AttentionParams p
 
-#define EACH_KERNEL(X) X(copy) X(convert) X(map) X(dequantize) X(quantize) X(reduce) X(softmax) X(norm) X(rope) X(gather) X(scatter_add) X(gemv) X(matmul) X(round_rows) X(gemv_blocks) X(matmul_blocks) X(attention_tiled) X(attention_split) X(attention_merge)
+#define EACH_KERNEL(X) X(copy) X(convert) X(map) X(dequantize) X(quantize) X(reduce) X(softmax) X(norm) X(rope) X(gather) X(scatter_add) X(gemv) X(matmul) X(round_rows) X(gemv_blocks) X(matmul_blocks) X(attention_tiled) X(attention_split) X(attention_merge) X(matmul_mma) X(matmul_blocks_mma) X(attention_mma)

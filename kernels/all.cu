@@ -17,3 +17,8 @@
 #include "quantize.cu"
 #include "rope.cu"
 #include "rows.cu"
+
+// For CUDA alone.
+#include "mma.h"
+#include "attention_mma.cu"
+#include "matmul_mma.cu"

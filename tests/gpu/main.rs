@@ -23,3 +23,5 @@ mod own_kernels;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
 mod selection;
 mod support;
+#[cfg(all(feature = "cuda", feature = "opencl"))]
+mod tensor_cores;

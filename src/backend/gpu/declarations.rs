@@ -19,6 +19,10 @@ declarations! {
         FEW_ROWS = 4;
         /// The widest head that `attention_split` takes.
         SPLIT_DIM = 256;
+        /// As `TILE`, for a kernel on tensor cores.
+        MMA_TILE = 128;
+        /// The widest head that `attention_mma` takes.
+        MMA_DIM = 128;
 
         /// Dtypes. The low four bits are the size in bytes.
         ABSENT = 0x00;
@@ -155,5 +159,8 @@ declarations! {
         attention_tiled(out, q, k, v, mask, position): AttentionParams in "attention.cu";
         attention_split(out, q, k, v, mask, position, partial): AttentionParams in "attention.cu";
         attention_merge(out, partial): AttentionParams in "attention.cu";
+        matmul_mma(out, a, b, bias): MatmulParams in "matmul_mma.cu";
+        matmul_blocks_mma(out, rounded, b, bias): MatmulParams in "matmul_mma.cu";
+        attention_mma(out, q, k, v, mask, position): AttentionParams in "attention_mma.cu";
     }
 }

@@ -36,16 +36,32 @@ pub(crate) struct Gpu {
     formats: formats::Formats,
     functions: [OnceLock<Box<dyn Function>>; kernel::COUNT],
     shared: Arc<Shared>,
+    tensor_cores: bool,
+}
+
+/// Whether the kernels for tensor cores are asked for, and `queue`'s device can run them.
+fn uses_tensor_cores(queue: &dyn Queue) -> Result<bool> {
+    let value = std::env::var_os("DLKERN_TENSOR_CORES").unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" | "0" => Ok(false),
+        "1" => Ok(queue.info().compute_capability >= Some((8, 0))),
+        other => Err(Error::Invalid {
+            what: "DLKERN_TENSOR_CORES",
+            problem: format!("it is `{other}`, and must be 0 or 1"),
+        }),
+    }
 }
 
 impl Gpu {
     pub fn new(queue: &'static dyn Queue) -> Result<Self> {
+        let tensor_cores = uses_tensor_cores(queue)?;
         let (shared, formats) = Shared::new(queue)?;
         Ok(Self {
             queue,
             formats,
             functions: Default::default(),
             shared: Arc::new(shared),
+            tensor_cores,
         })
     }
 

@@ -32,13 +32,7 @@ static unsigned short to_f16(float value) { return __builtin_bit_cast(unsigned s
 
 static void __syncthreads() { host::yield(host::BARRIER); }
 
-// A lane may send its next value before its partner has read this one, hence two slots.
-static float __shfl_xor_sync(unsigned, float value, int lanes) {
-    int slot = host::fiber->shuffles++ % 2;
-    host::fiber->sent[slot] = value;
-    host::yield(host::SHUFFLE);
-    return host::fibers[(host::fiber - host::fibers) ^ lanes].sent[slot];
-}
+static float __shfl_xor_sync(unsigned, float value, int lanes) { return host::exchange(value)[host::lane() ^ lanes]; }
 
 static int atomicCAS(int *address, int expected, int value) { return *address == expected ? std::exchange(*address, value) : *address; }
 static void atomicOr(unsigned *address, unsigned bits) { *address |= bits; }
@@ -54,6 +48,8 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     for (int i = 0; i < 4; i++) to[i] = from[selector >> 4 * i & 7];
     return __builtin_bit_cast(unsigned, to);
 }
+
+#include "mma.h"
 
 typedef void *cudaStream_t;
 static int cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **args, size_t shared_bytes, cudaStream_t stream);

@@ -16,7 +16,7 @@
 struct dim3 { unsigned x, y = 1, z = 1; };
 struct Extent { uintptr_t start, end; };
 
-// As in `src/module.rs`, up to `run`.
+// As in `src/module.rs`, up to `name`.
 struct HostKernel {
     size_t count, sizes[16];
     bool is_pointer[16];
@@ -35,7 +35,7 @@ enum Stop { NEW, SHUFFLE, BARRIER, DONE };
 enum { ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719 };
 const int WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
 
-struct Fiber { jmp_buf place; Stop stop; dim3 index; unsigned shuffles; float sent[2]; };
+struct Fiber { jmp_buf place; Stop stop; dim3 index; unsigned shuffles; };
 static Fiber fibers[MAX_THREADS], *fiber;
 static int started, status;
 static jmp_buf scheduler;
@@ -49,6 +49,18 @@ __attribute__((noinline)) static void yield(Stop stop) {
 __attribute__((noinline)) static void resume(Fiber *next) {
     fiber = next, threadIdx = next->index;
     if (!_setjmp(scheduler)) _longjmp(next->place, 1);
+}
+
+static int lane() { return (fiber - fibers) % WARP; }
+
+// Gives each lane of a warp the values of all. A lane may send its next value before the others
+// have read this one, hence two slots.
+template <typename T> static const T *exchange(const T &value) {
+    static T sent[2][WARP];
+    T *slot = sent[fiber->shuffles++ % 2];
+    slot[lane()] = value;
+    yield(SHUFFLE);
+    return slot;
 }
 
 static void fiber_main() {

@@ -24,7 +24,11 @@ pub struct HostKernel {
         *const [usize; 2],
         usize,
     ) -> i32,
+    name: *const c_char,
 }
+
+// SAFETY: a kernel's description, and the name that it points to, are constants.
+unsafe impl Sync for HostKernel {}
 
 /// The text of PTX, or `None` for a binary.
 pub struct Module(Option<String>);
@@ -168,6 +172,7 @@ entries! {
         let args: Vec<_> = (0..kernel.count).map(copy).collect();
         s.enqueue(stream, move |s| {
             require(s.modules.0.contains_key(&module), ILLEGAL_ADDRESS)?;
+            s.note_kernel(CStr::from_ptr(kernel.name).to_str().expect("the name is ASCII"));
             // A kernel may touch only the allocations that its arguments point into.
             let pointers = args.iter().zip(kernel.is_pointer).filter(|(_, is_pointer)| *is_pointer);
             let extents = pointers.filter_map(|(value, _)| s.extent(context, value[0] as usize));

@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, c_char, c_void};
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
@@ -90,6 +92,16 @@ impl State {
         self.settings.get(key).copied().unwrap_or(default)
     }
 
+    /// Counts a run of a kernel, and adds its name to the file that `TEST_DRIVER_LOG` names.
+    pub fn note_kernel(&mut self, name: &'static str) {
+        *self.calls.entry(name).or_default() += 1;
+        if let Some(path) = std::env::var_os("TEST_DRIVER_LOG") {
+            let log = File::options().create(true).append(true).open(path);
+            log.and_then(|mut log| log.write_all(format!("{name}\n").as_bytes()))
+                .expect("the log can be written");
+        }
+    }
+
     fn set(&mut self, text: &str) {
         for word in text.split_whitespace() {
             let (key, value) = word.split_once('=').expect("a setting is key=value");
@@ -140,7 +152,7 @@ pub unsafe extern "C" fn test_driver_set(text: *const c_char) {
         .set(unsafe { CStr::from_ptr(text) }.to_str().unwrap());
 }
 
-/// How often an entry was called, or how many `allocations`, `modules`, `graphs` or `events` live.
+/// How often an entry or a kernel has run, or how many `allocations`, `modules`, `graphs` or `events` live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn test_driver_count(what: *const c_char) -> u64 {
     let state = STATE.lock().unwrap();

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{CUDA_VERSION, Toolkit, header};
+use super::{CUDA_VERSION, Toolkit, header, resources};
 use crate::shell::{self, root};
 
 /// Machine code also runs on later cards of its major version: sm_80's on 8.6 and 8.9, for one.
@@ -38,8 +38,8 @@ fn nvcc(toolkit: &Toolkit, architectures: &[String]) -> Command {
     // Unused parameters and helpers are the price of one signature and one set of headers.
     nvcc.arg("--diag-suppress=177");
     for (index, name) in architectures.iter().enumerate() {
-        // The oldest card's PTX serves every card that has no machine code here.
-        let ptx = if index == 0 {
+        // PTX serves the cards that have no machine code here. That of sm_80 has the tensor cores.
+        let ptx = if index == 0 || name == "80" {
             format!(",compute_{name}")
         } else {
             String::new()
@@ -51,59 +51,29 @@ fn nvcc(toolkit: &Toolkit, architectures: &[String]) -> Command {
     nvcc
 }
 
-fn compile(mut nvcc: Command, arguments: &[&str]) -> Result<(PathBuf, Vec<u8>)> {
-    let output = scratch("output")?;
-    shell::run(nvcc.args(arguments).arg("-o").arg(&output))?;
-    let bytes = fs::read(&output)?;
-    Ok((output, bytes))
-}
-
-/// What each kernel uses on each architecture. Fails unless the image has exactly the declared kernels.
-fn resources(
-    toolkit: &Toolkit,
-    image: &Path,
-    architectures: &[String],
-    kernels: &[&str],
-) -> Result<String> {
-    let dump = shell::output(toolkit.tool("cuobjdump").arg("-res-usage").arg(image))?;
-    let (mut rows, mut architecture, mut kernel) = (Vec::new(), "", "");
-    for line in dump.lines().map(str::trim) {
-        if let Some(name) = line.strip_prefix("arch = ") {
-            architecture = name;
-        } else if let Some(name) = line.strip_prefix("Function dlk_") {
-            kernel = name.trim_end_matches(':');
-        } else if line.starts_with("REG:") {
-            ensure!(
-                kernels.contains(&kernel),
-                "the image has `{kernel}`, which is not declared"
-            );
-            let used: Vec<_> = line.split(' ').take(3).collect();
-            rows.push(format!("{kernel:16} {architecture:7} {}\n", used.join(" ")));
-        }
-    }
-    let expected = kernels.len() * architectures.len();
-    ensure!(
-        rows.len() == expected,
-        "the image has {} kernels, and {expected} are declared",
-        rows.len()
-    );
-    rows.sort();
-    Ok(rows.concat())
+/// Gives the file that nvcc makes, and what it prints.
+fn compile(mut nvcc: Command, arguments: &[&str]) -> Result<(Vec<u8>, String)> {
+    let file = scratch("output")?;
+    let output = nvcc.args(arguments).arg("-o").arg(&file).output();
+    let output = output.context("cannot start nvcc")?;
+    let log = String::from_utf8([output.stdout, output.stderr].concat())?;
+    ensure!(output.status.success(), "{nvcc:?} failed:\n{log}");
+    Ok((fs::read(file)?, log))
 }
 
 /// Builds each generated file but the header, as its path and contents.
 fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let toolkit = Toolkit::find()?;
-    let (path, image) = compile(
+    let (image, log) = compile(
         nvcc(&toolkit, architectures),
-        &["-fatbin", "kernels/all.cu"],
+        &["-fatbin", "-Xptxas=-v", "kernels/all.cu"],
     )?;
     ensure!(
         image.len() <= MAX_IMAGE_BYTES,
         "the image has {} bytes, too many to publish",
         image.len()
     );
-    let report = resources(&toolkit, &path, architectures, kernels)?;
+    let report = resources::report(&log, kernels, architectures.len())?;
 
     let axpy = |kind, architecture| {
         compile(
@@ -112,8 +82,8 @@ fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str
         )
     };
     let (ptx, cubin) = (
-        axpy("-ptx", "-arch=sm_75")?.1,
-        axpy("-cubin", "-arch=sm_90")?.1,
+        axpy("-ptx", "-arch=sm_75")?.0,
+        axpy("-cubin", "-arch=sm_90")?.0,
     );
     let version = str::from_utf8(&ptx)?
         .lines()
@@ -157,7 +127,7 @@ pub fn write_images(architectures: &[String]) -> Result<()> {
     for (path, contents) in build(architectures, &kernels)? {
         fs::write(root().join(path), contents)?;
     }
-    eprintln!("{REPORT} lists the registers, stack and shared memory of each kernel");
+    eprintln!("{REPORT} lists the registers, spills, stack and shared memory of each kernel");
     Ok(())
 }
 

@@ -5,6 +5,7 @@ mod header;
 mod kernels;
 #[path = "../../../tests/driver/make.rs"]
 mod make;
+mod resources;
 mod test;
 
 use std::path::PathBuf;

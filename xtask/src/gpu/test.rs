@@ -24,7 +24,7 @@ enum Part {
     Tools,
     /// The op suite and `generate` on PoCL.
     Opencl,
-    /// The op suite and `generate` on the test driver.
+    /// The op suite and `generate` on the test driver, without and with tensor cores.
     Cuda,
     /// Each kernel under Oclgrind, which finds races and accesses out of bounds.
     Oclgrind,
@@ -43,23 +43,46 @@ pub fn test(arguments: &TestArgs) -> Result<()> {
         Part::Opencl => {
             shell::apt(&OPENCL)?;
             // PoCL would compile each kernel a second time, for its one work-group size.
-            suites("opencl", arguments.large, |command| {
+            suites("opencl", arguments.large, &[], |command| {
                 _ = command.env("POCL_WORK_GROUP_SPECIALIZATION", "0")
             })
         }
-        Part::Cuda => {
-            shell::apt(&["g++"])?;
-            let folder = shell::target_dir().join("tmp/test-driver");
-            let mut rustc = Command::new("rustc");
-            rustc.arg("--edition=2024");
-            make::driver(root(), &folder, rustc)?;
-            make::kernels(root(), &folder)?;
-            suites("cuda", arguments.large, |command| {
-                _ = command.env("DLKERN_LIBRARY_PATH", &folder)
-            })
-        }
+        Part::Cuda => cuda(arguments.large),
         Part::Oclgrind => oclgrind(),
     })
+}
+
+fn cuda(large: bool) -> Result<()> {
+    shell::apt(&["g++"])?;
+    let folder = shell::target_dir().join("tmp/test-driver");
+    let mut rustc = Command::new("rustc");
+    rustc.arg("--edition=2024");
+    make::driver(root(), &folder, rustc)?;
+    make::kernels(root(), &folder)?;
+    let log = folder.join("kernels.log");
+    let changed_by_tensor_cores = ["matmul::", "quant::", "attention::", "cache::", "capture::"];
+    for (tensor_cores, only) in [("0", &[][..]), ("1", &changed_by_tensor_cores)] {
+        fs::write(&log, "")?;
+        suites("cuda", large, only, |command| {
+            command
+                .env("DLKERN_LIBRARY_PATH", &folder)
+                .env("DLKERN_TENSOR_CORES", tensor_cores)
+                .env("TEST_DRIVER_LOG", &log);
+        })?;
+        let ran = fs::read_to_string(&log)?;
+        for kernel in [
+            "dlk_matmul_mma",
+            "dlk_matmul_blocks_mma",
+            "dlk_attention_mma",
+        ] {
+            let runs = ran.lines().filter(|name| *name == kernel).count();
+            let finding =
+                format!("{kernel} ran {runs} times with DLKERN_TENSOR_CORES={tensor_cores}");
+            ensure!((runs > 0) == (tensor_cores == "1"), finding);
+            eprintln!("{finding}");
+        }
+    }
+    Ok(())
 }
 
 fn tools() -> Result<()> {
@@ -73,7 +96,8 @@ fn tools() -> Result<()> {
     .map(drop)
 }
 
-fn suites(device: &str, large: bool, prepare: impl Fn(&mut Command)) -> Result<()> {
+/// `only` picks among the op tests, if it is not empty.
+fn suites(device: &str, large: bool, only: &[&str], prepare: impl Fn(&mut Command)) -> Result<()> {
     let test = |target: &[&str], filters: &[&str]| {
         let mut command = cargo();
         command.arg("test").args(target).arg("--").args(filters);
@@ -84,7 +108,10 @@ fn suites(device: &str, large: bool, prepare: impl Fn(&mut Command)) -> Result<(
         run(&mut command)
     };
     let skips = ["--skip=host::", "--skip=errors::wrong_", "--skip=large"];
-    test(&["--test=ops"], &skips[..if large { 2 } else { 3 }])?;
+    test(
+        &["--test=ops"],
+        &[only, &skips[..if large { 2 } else { 3 }]].concat(),
+    )?;
     test(
         &["--package=generate", "--test=models"],
         &["families::", "decoding::"],

@@ -1,6 +1,6 @@
 //! Attention.
 
-use super::{BLOCK, BUSY_THREADS, FEW_ROWS, TILE, blocks_for};
+use super::{BLOCK, BUSY_THREADS, FEW_ROWS, MMA_TILE, TILE, blocks_for, is_half};
 use crate::Result;
 use crate::backend::Args;
 use crate::backend::gpu::Gpu;
@@ -53,6 +53,10 @@ impl Gpu {
             causal: (causal || window.is_some()).into(),
             splits: splits as i32,
         };
+        let on_tensor_cores = self.tensor_cores
+            && is_half(q.dtype)
+            && [&args[0], k, v].iter().all(|other| other.dtype == q.dtype)
+            && dim.max(value_dim) <= abi::MMA_DIM as usize;
         let buffers @ [out, q, k, v, mask, at] =
             handles(std::array::from_fn(|index| args.get(index)));
         let decoding = (queries == 1 || rows <= MAX_SPLIT_ROWS)
@@ -68,7 +72,10 @@ impl Gpu {
                     &params,
                 )
             };
-            if !decoding {
+            if !decoding && on_tensor_cores {
+                let blocks = heads * rows.div_ceil(MMA_TILE);
+                self.run(&kernel::attention_mma, blocks, buffers, &params)
+            } else if !decoding {
                 let blocks = heads * rows.div_ceil(TILE) * value_dim.div_ceil(2 * TILE);
                 self.run(&kernel::attention_tiled, blocks, buffers, &params)
             } else if splits == 1 {

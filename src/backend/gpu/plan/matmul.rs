@@ -1,6 +1,7 @@
 //! Matrix products.
 
-use super::{BLOCK, BUSY_THREADS, FEW_ROWS, PACK, TILE, blocks_for, is_dense};
+use super::vendor::{rounded, with_a};
+use super::{BLOCK, BUSY_THREADS, FEW_ROWS, MMA_TILE, PACK, TILE, blocks_for, is_dense, is_half};
 use crate::Result;
 use crate::backend::Args;
 use crate::backend::gpu::Gpu;
@@ -21,6 +22,24 @@ fn team_for(steps: usize, rows: usize) -> usize {
 
 impl Gpu {
     pub(super) unsafe fn matmul(&self, args: Args<'_>) -> Result<()> {
+        // Tensor cores want one type, so f32 activations are rounded to the weight's, as for cuBLAS.
+        let narrowed = (self.tensor_cores && len(&args[0], 1) > MAX_GEMV_ROWS)
+            .then(|| rounded(args, self.shared.state.handle, 0));
+        // SAFETY: see the module's note; the scratch has room for the rounded activations.
+        unsafe {
+            let Some(mut a) = narrowed.flatten() else {
+                return self.product(args);
+            };
+            let len_bytes = a.layout.len().saturating_mul(2);
+            self.shared.with_scratch(len_bytes, |scratch| {
+                a.handle = scratch;
+                self.map(abi::OP_SAME, &a, &args[1], None, None)?;
+                self.product(Args(&with_a(args, Some(&a))))
+            })
+        }
+    }
+
+    unsafe fn product(&self, args: Args<'_>) -> Result<()> {
         let (out, b) = (&args[0], &args[2]);
         let (m, n, k) = (len(out, 1), len(out, 0), len(b, 0));
         let batch = Rows::leading(
@@ -50,17 +69,24 @@ impl Gpu {
         };
         let quantised = b.dtype.quant().is_some();
         let few = m <= MAX_GEMV_ROWS && (quantised || is_dense(&params.b.stack.row));
-        let (down, across) = if few {
-            (FEW_ROWS, BLOCK / team)
+        let mma = self.tensor_cores && (quantised || is_half(b.dtype) && args[1].dtype == b.dtype);
+        let (down, across, for_floats, for_blocks) = if few {
+            (FEW_ROWS, BLOCK / team, &kernel::gemv, &kernel::gemv_blocks)
+        } else if mma {
+            (
+                MMA_TILE,
+                MMA_TILE,
+                &kernel::matmul_mma,
+                &kernel::matmul_blocks_mma,
+            )
         } else {
-            (TILE, TILE)
+            (TILE, TILE, &kernel::matmul, &kernel::matmul_blocks)
         };
         let blocks = batch.count() * m.div_ceil(down) * n.div_ceil(across);
         let [out, a, b, bias] = handles(std::array::from_fn(|index| args.get(index)));
         if !quantised {
-            let kernel = if few { &kernel::gemv } else { &kernel::matmul };
             // SAFETY: see the module's note.
-            return unsafe { self.run(kernel, blocks, [out, a, b, bias], &params) };
+            return unsafe { self.run(for_floats, blocks, [out, a, b, bias], &params) };
         }
 
         // A unit's codes are followed, after all codes, by two floats. `a` may be a broadcast of any size.
@@ -68,11 +94,6 @@ impl Gpu {
         self.shared
             .with_scratch(units.saturating_mul(UNIT + 8), |rounded| {
                 params.scales_at = (units * UNIT) as i64;
-                let kernel = if few {
-                    &kernel::gemv_blocks
-                } else {
-                    &kernel::matmul_blocks
-                };
                 // SAFETY: see the module's note; the scratch has room for every unit.
                 unsafe {
                     self.run(
@@ -81,7 +102,7 @@ impl Gpu {
                         [Some(rounded), a],
                         &params,
                     )?;
-                    self.run(kernel, blocks, [out, Some(rounded), b, bias], &params)
+                    self.run(for_blocks, blocks, [out, Some(rounded), b, bias], &params)
                 }
             })
     }

@@ -3,7 +3,8 @@
 //! Every method here is unsafe for one reason: its operands must be live memory of this device,
 //! as their `Kernel` variant describes them. Each then passes on only what they cover.
 //!
-//! No choice depends on the device, so that every device adds numbers up in the same order.
+//! Unless tensor cores are asked for, no choice depends on the device, so that every device adds
+//! numbers up in the same order.
 
 mod attention;
 mod matmul;
@@ -15,10 +16,12 @@ mod vendor;
 use super::{Gpu, abi};
 use crate::Result;
 use crate::backend::{Args, Kernel};
+use crate::data::DType;
 
 const BLOCK: usize = abi::BLOCK as usize;
 const PACK: usize = abi::PACK as usize;
 const TILE: usize = abi::TILE as usize;
+const MMA_TILE: usize = abi::MMA_TILE as usize;
 const FEW_ROWS: usize = abi::FEW_ROWS as usize;
 
 /// Threads that keep a large card busy: half of what an H100 holds at once.
@@ -31,6 +34,10 @@ fn blocks_for(threads: usize) -> usize {
 /// Whether the values of a row are adjacent.
 fn is_dense(row: &abi::Vector) -> bool {
     row.step == i64::from(row.dtype & 15)
+}
+
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
 }
 
 /// Whether a call can meet an index or a position that is out of range.
