@@ -4,7 +4,7 @@
 //! contents of tensors. So a pass allocates nothing, and can be captured and replayed.
 
 use dlkern::ops::{self, Attention, InPlace, Rope};
-use dlkern::{DType, Result, Tensor, View, ViewMut};
+use dlkern::{DType, DeviceId, Result, Tensor, View, ViewMut};
 
 use crate::Model;
 use crate::config::{Activation, Config};
@@ -70,7 +70,8 @@ impl<'a> Step<'a> {
             keys: floats(kv_heads * head_dim)?,
             values: floats(kv_heads * head_dim)?,
             attended: floats(heads * head_dim)?,
-            narrow: if cache == DType::BF16 {
+            // For one row on a GPU the two casts would only be two more launches.
+            narrow: if cache == DType::BF16 && (rows > 1 || model.device.id() == DeviceId::Cpu) {
                 Some([narrow()?, narrow()?])
             } else {
                 None
