@@ -212,6 +212,7 @@ fn a_mistake_is_named_and_writes_nothing() {
         ("concat", 2, "needs the attribute `axis`"),
         ("quantize format=q9", 2, "q4_0"),
         ("neg --repeat=0", 2, "--repeat"),
+        ("neg --copies=2 --device=cpu", 2, "needs a CUDA device"),
         ("add", 1, "[2, 3] and [4]"),
         ("rms_norm", 1, "weight"),
         ("neg --route=composed", 1, "composed"),

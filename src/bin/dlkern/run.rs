@@ -2,13 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use dlkern::formats::{SafeTensors, save_safetensors};
 use dlkern::{DType, Device, Op, Quant, Route, Tensor};
 use serde::Serialize;
 
-use crate::call::{self, Attributes, Inputs};
-use crate::{Result, devices, report};
+use crate::call::{self, Attributes, Call, Inputs};
+use crate::{Result, Usage, devices, report};
 
 #[derive(clap::Args)]
 #[command(after_help = call::OPS_HELP)]
@@ -39,6 +40,9 @@ pub struct Arguments {
     /// How many calls to time, after one to warm up
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     repeat: u32,
+    /// On CUDA, also time calls that are queued back to back and take turns among N copies of the inputs
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    copies: Option<u16>,
 }
 
 #[derive(Serialize)]
@@ -48,6 +52,47 @@ struct Report {
     route: &'static str,
     missing: Vec<&'static str>,
     median_ns: u64,
+    #[serde(flatten)]
+    queued: Option<Queued>,
+}
+
+/// The medians for one call among many that nothing waits between.
+#[derive(Serialize)]
+struct Queued {
+    /// Between two events on the device.
+    device_ns: f64,
+    /// Until the call returns.
+    host_ns: f64,
+}
+
+impl Queued {
+    const BATCHES: usize = 5;
+
+    fn measure(device: &Device, calls: &[Call], repeat: u32) -> Result<Self> {
+        let stream = device
+            .cuda_stream()
+            .ok_or_else(|| Usage(format!("--copies needs a CUDA device, not {device}")))?;
+        let each = |time: Duration| time.as_nanos() as f64 / f64::from(repeat);
+        let (mut turns, mut on_device, mut on_host) = (calls.iter().cycle(), vec![], vec![]);
+        let mut enqueue = |count| {
+            turns
+                .by_ref()
+                .take(count)
+                .try_for_each(|call| call().map(drop))
+        };
+        for _ in 0..Self::BATCHES {
+            // With work ahead of it, the first event does not count the wait for the first launch.
+            enqueue(1)?;
+            let (first, start) = (stream.record()?, Instant::now());
+            enqueue(repeat as usize)?;
+            on_host.push(each(start.elapsed()));
+            on_device.push(each(stream.record()?.since(&first)?));
+        }
+        Ok(Self {
+            device_ns: call::median(on_device),
+            host_ns: call::median(on_host),
+        })
+    }
 }
 
 struct File<'a> {
@@ -105,16 +150,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let device = device.strict(arguments.strict).require(arguments.route);
     // SAFETY: this program does not change the file; writing `--out` replaces the name only.
     let tensors = unsafe { SafeTensors::open(&arguments.input) }?;
-    let call = call::prepare(
-        op,
-        &File {
-            tensors,
-            device: &device,
-            packed,
-        },
-        attributes,
-    )?;
-    let ((out, sum), median_ns) = call::timed(&device, arguments.repeat, call)?;
+    let file = File {
+        tensors,
+        device: &device,
+        packed,
+    };
+    let calls = (0..arguments.copies.unwrap_or(1))
+        .map(|_| call::prepare(op, &file, attributes.clone()))
+        .collect::<Result<Vec<_>>>()?;
+    let ((out, sum), median_ns) = call::timed(&device, arguments.repeat, &calls[0])?;
+    let queued = (arguments.copies)
+        .map(|_| Queued::measure(&device, &calls, arguments.repeat))
+        .transpose()?;
 
     let outputs: Vec<_> = [("out", &out)]
         .into_iter()
@@ -128,5 +175,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         route: dispatch.route.name(),
         missing: dispatch.missing().into_iter().collect(),
         median_ns: median_ns as u64,
+        queued,
     })?)
 }

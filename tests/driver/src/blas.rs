@@ -1,4 +1,4 @@
-//! cuBLAS's one product, from f32 or bf16 to f32, by its column-major definition.
+//! cuBLAS's one product, in f32 or bf16, by its column-major definition.
 
 use crate::state::*;
 
@@ -58,25 +58,30 @@ entries! {
         a: usize, a_type: i32, lda: i32, a_stride: i64, b: usize, b_type: i32, ldb: i32, b_stride: i64,
         beta: *const f32, c: usize, c_type: i32, ldc: i32, c_stride: i64, batches: i32, compute: i32, algorithm: i32
     ) {
-        require([0, 14].contains(&a_type) && [b_type, c_type, compute, algorithm] == [a_type, 0, 68, -1], STATUS_NOT_SUPPORTED)?;
-        let size = if a_type == 0 { 4 } else { 2 };
-        let read = move |at: *mut u8| match size {
+        let types_fit = [0, 14].contains(&a_type) && b_type == a_type && [0, a_type].contains(&c_type);
+        require(types_fit && [compute, algorithm] == [68, -1], STATUS_NOT_SUPPORTED)?;
+        let [size, c_size] = [a_type, c_type].map(|code| if code == 0 { 4 } else { 2 });
+        let read = |at: *mut u8, size| match size {
             4 => *at.cast::<f32>(),
             _ => f32::from_bits(u32::from(*at.cast::<u16>()) << 16),
         };
         let a = Matrix { address: a, size, flip: flip_a, leading: lda, stride: a_stride };
         let b = Matrix { address: b, size, flip: flip_b, leading: ldb, stride: b_stride };
-        let c = Matrix { address: c, size: 4, flip: 0, leading: ldc, stride: c_stride };
+        let c = Matrix { address: c, size: c_size, flip: 0, leading: ldc, stride: c_stride };
         require(lda >= a.stored(m, k).0 && ldb >= b.stored(k, n).0 && ldc >= m, STATUS_INVALID_VALUE)?;
         let (stream, context, alpha, beta) = (*s.blas.get(handle)?, context()?, *alpha, *beta);
         s.enqueue(stream, move |s| {
             for (batch, index) in (0..batches).flat_map(|batch| (0..m * n).map(move |index| (batch, index))) {
                 let (row, column, mut sum) = (index % m, index / m, 0.0);
                 for depth in 0..k {
-                    sum += read(a.at(s, context, batch, row, depth)?) * read(b.at(s, context, batch, depth, column)?);
+                    sum += read(a.at(s, context, batch, row, depth)?, size) * read(b.at(s, context, batch, depth, column)?, size);
                 }
-                let out = c.at(s, context, batch, row, column)?.cast::<f32>();
-                *out = alpha * sum + if beta == 0.0 { 0.0 } else { beta * *out };
+                let out = c.at(s, context, batch, row, column)?;
+                let bits = f32::to_bits(alpha * sum + if beta == 0.0 { 0.0 } else { beta * read(out, c_size) });
+                match c_size {
+                    4 => *out.cast() = bits,
+                    _ => *out.cast() = (bits.saturating_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16,
+                }
             }
             Ok(())
         })?;

@@ -73,6 +73,10 @@ pub fn bundle(BundleArgs { profile }: &BundleArgs) -> Result<()> {
     fs::copy(root().join("xtask/src/gpu/run.sh"), folder.join("run.sh"))?;
     run(Command::new("cp")
         .arg("-R")
+        .arg(root().join("xtask/src/gpu/versus"))
+        .arg(&folder))?;
+    run(Command::new("cp")
+        .arg("-R")
         .arg(root().join("crates/generate/tests/fixtures"))
         .arg(folder.join("tests")))?;
 

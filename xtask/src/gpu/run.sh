@@ -1,7 +1,14 @@
 #!/bin/bash
-# Runs dlkern's tests and benchmarks on this machine's GPU, within ten minutes.
+# Runs dlkern on this machine's GPU. Each part takes ten minutes at most, and the default is both:
+#   run.sh tests      the tests, and dlkern's own benchmarks
+#   run.sh pytorch    the benchmarks beside PyTorch, with $PYTHON or python3
 # Logs go to $OUT, or else to results/ beside this script. Without a GPU it fails.
 set -u
+part=${1:-both}
+if [[ $# -gt 1 || ! $part =~ ^(both|tests|pytorch)$ ]]; then
+    echo "usage: run.sh [tests|pytorch]" >&2
+    exit 2
+fi
 here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "${OUT:=$here/results}" && OUT=$(cd "$OUT" && pwd) && cd "$here" || exit 1
 deadline=580
@@ -35,15 +42,17 @@ fi
 
 export DLKERN_DEVICE=$device DLKERN_TEST_DEVICE=$device
 export CARGO_MANIFEST_DIR=$here CARGO_BIN_EXE_generate=$here/generate
-step doctor 30 ./dlkern doctor --require "$device"
-step device 60 ./gpu "devices::$device::"
-step ops 180 ./ops --skip host:: --skip errors::wrong_
-step models 60 ./models families:: decoding::
+unset DLKERN_TENSOR_CORES
 
-if [[ $device == cuda ]]; then
+cuda_tests() {
     step library 30 env DLKERN_TEST_LIBRARY="$here/libkernels-cuda.so" ./gpu --ignored the_cuda_library_runs_on_hardware
+    local tensor_cores=(env DLKERN_TENSOR_CORES=1) agree=tensor_cores::they_agree_with_the_cpu_on_hardware
+    step tensor-cores 30 "${tensor_cores[@]}" ./gpu --ignored --exact "$agree"
+    step tensor-cores-ops 120 "${tensor_cores[@]}" ./ops --skip host:: matmul:: quant:: attention:: cache:: capture::
+    step tensor-cores-models 60 "${tensor_cores[@]}" ./models families:: decoding::
+
     # The sanitizer refuses some devices, such as virtual ones, which says nothing about the kernels.
-    subset=(./gpu --exact devices::cuda::every_kernel_agrees_with_the_cpu)
+    local subset=(./gpu --exact devices::cuda::every_kernel_agrees_with_the_cpu) sanitizer tool
     sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer)
     if [[ -z $sanitizer ]]; then
         echo "skipped compute-sanitizer: it is not installed"
@@ -52,11 +61,28 @@ if [[ $device == cuda ]]; then
     else
         for tool in memcheck racecheck synccheck; do
             step "$tool" 40 "$sanitizer" --tool "$tool" --error-exitcode 1 "${subset[@]}"
+            step "tensor-cores-$tool" 40 "${tensor_cores[@]}" "$sanitizer" --tool "$tool" --error-exitcode 1 \
+                ./gpu --ignored --exact "$agree"
         done
     fi
+}
+
+if [[ $part != pytorch ]]; then
+    step doctor 30 ./dlkern doctor --require "$device"
+    step device 60 ./gpu "devices::$device::"
+    step ops 180 ./ops --skip host:: --skip errors::wrong_
+    step models 60 ./models families:: decoding::
+    [[ $device == cuda ]] && cuda_tests
+    step bench 150 ./dlkern bench --json --device "$device"
 fi
 
-step bench 150 ./dlkern bench --json --device "$device"
+python=${PYTHON:-python3}
+if [[ $part == both ]] && ! { [[ $device == cuda ]] && "$python" -c 'import torch' 2>/dev/null; }; then
+    echo "skipped pytorch: it needs CUDA, and PyTorch in $python"
+elif [[ $part != tests ]]; then
+    [[ $part == both ]] && deadline=$((SECONDS + deadline))
+    step pytorch 580 "$python" -u -m versus --json "$OUT/pytorch.json"
+fi
 
 if ((${#failed[@]})); then
     echo "FAILED on $device: ${failed[*]}" >&2
