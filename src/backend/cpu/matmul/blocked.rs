@@ -63,12 +63,17 @@ impl Problem {
         } else {
             (96, 256)
         };
-        // Fewer lanes leave room for longer slices, unless the slice of `x` is copied too.
-        let in_place = x.is_dense() && x.dtype == word.dtype();
-        let narrowness = if in_place {
+        // Fewer lanes leave room for longer slices, which read memory in longer runs. Where `x` must
+        // be converted, fewer rows make room for that copy.
+        let narrowness = if x.is_dense() {
             (128 / y_rows.next_multiple_of(LANES)).max(1)
         } else {
             1
+        };
+        let most_rows = if x.dtype == word.dtype() {
+            most_rows
+        } else {
+            (most_rows / narrowness).max(2 * TILE_ROWS)
         };
         let slice = even_pieces(
             len,
