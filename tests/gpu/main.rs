@@ -21,6 +21,8 @@ mod opencl;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
 mod own_kernels;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
+mod pocl;
+#[cfg(all(feature = "cuda", feature = "opencl"))]
 mod selection;
 mod support;
 #[cfg(all(feature = "cuda", feature = "opencl"))]

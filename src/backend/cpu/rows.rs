@@ -72,7 +72,8 @@ macro_rules! each_span {
 /// loads and stores do not branch, which a row in the first-level cache would feel.
 macro_rules! favouring_f32 {
     ($S:ty, [$($rows:ident),*], $body:expr) => {
-        if <$S>::FUSED $(&& $rows.kind == $crate::backend::cpu::rows::Kind::F32)* {
+        // An unoptimised build would only gain a second copy's stack frame.
+        if const { <$S>::FUSED && !cfg!(debug_assertions) } $(&& $rows.kind == $crate::backend::cpu::rows::Kind::F32)* {
             $(let $rows = $crate::backend::cpu::rows::Rows { row_bytes: $rows.row_bytes, ..Rows::floats($rows.start, 0) };)*
             $body
         } else {
