@@ -9,9 +9,6 @@ use crate::support::{have_opencl, is_mapped};
 
 #[test]
 fn auto_chooses_as_a_full_probe_would_without_loading_a_lone_pocl() {
-    if !have_opencl() {
-        return;
-    }
     // Cargo sets the first, and any of them could lead to another driver.
     let redirects = ["LD_LIBRARY_PATH", "DLKERN_LIBRARY_PATH", "DLKERN_DEVICE"];
     let inherited =
@@ -21,6 +18,9 @@ fn auto_chooses_as_a_full_probe_would_without_loading_a_lone_pocl() {
         || {
             let chosen = Device::auto().unwrap().id();
             let loaded = is_mapped("OpenCL");
+            if !have_opencl() {
+                return;
+            }
             assert_eq!(chosen, Device::gpu().map_or(DeviceId::Cpu, |gpu| gpu.id()));
             let vendors = std::fs::read_dir("/etc/OpenCL/vendors").map_or(0, Iterator::count);
             let lone_pocl = vendors == 1 && is_mapped("libpocl") && !Path::new("/dev/dri").exists();
