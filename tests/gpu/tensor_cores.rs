@@ -135,6 +135,11 @@ fn a_card_before_ampere_keeps_the_portable_kernels() {
 }
 
 #[test]
+fn a_card_without_machine_code_keeps_the_portable_kernels() {
+    with_setting(Some("1"), "capability=110", assert_portable);
+}
+
+#[test]
 fn a_setting_that_means_nothing_is_refused() {
     with_setting(Some("yes"), "", || {
         assert_says(

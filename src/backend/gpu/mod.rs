@@ -44,7 +44,11 @@ fn uses_tensor_cores(queue: &dyn Queue) -> Result<bool> {
     let value = std::env::var_os("DLKERN_TENSOR_CORES").unwrap_or_default();
     match value.to_string_lossy().trim() {
         "" | "0" => Ok(false),
-        "1" => Ok(queue.info().compute_capability >= Some((8, 0))),
+        // Other cards run the code for sm_75, in which these kernels only trap.
+        "1" => Ok(matches!(
+            queue.info().compute_capability,
+            Some((8 | 10 | 12, _) | (9, 0))
+        )),
         other => Err(Error::Invalid {
             what: "DLKERN_TENSOR_CORES",
             problem: format!("it is `{other}`, and must be 0 or 1"),

@@ -38,8 +38,9 @@ fn nvcc(toolkit: &Toolkit, architectures: &[String]) -> Command {
     // Unused parameters and helpers are the price of one signature and one set of headers.
     nvcc.arg("--diag-suppress=177");
     for (index, name) in architectures.iter().enumerate() {
-        // PTX serves the cards that have no machine code here. That of sm_80 has the tensor cores.
-        let ptx = if index == 0 || name == "80" {
+        // The oldest card's PTX serves every card that has no machine code here. That of sm_80 would
+        // bring them tensor cores, but nvcc numbers its registers differently from run to run.
+        let ptx = if index == 0 {
             format!(",compute_{name}")
         } else {
             String::new()
