@@ -90,29 +90,22 @@ INLINE void load_four_units(Unit *units, Shared at) {
     FOUR(i) units[i].scale = scales.v[i], units[i].extra = extras.v[i];
 }
 
-// This thread's unit of one line of each operand's tile, which is zero outside the matrix.
-INLINE void load_units(Unit *x, Unit *w, const MatmulParams *p, Bytes state, Bytes rounded, Row weights, Corner corner,
-                       int line, i64 depth) {
-    i64 first = depth + THREAD % 4 * UNIT, row = corner.row + line;
-    Unit zero = {{0}, 0.0f, 0.0f};
-    *x = zero, *w = zero;
-    if (first < p->k && row < p->m) *x = load_inputs(p, rounded, corner.batch_index * p->m + row, first);
-    if (first < p->k && corner.column + line < p->n) {
-        Recipe one = recipe_for(state, &p->format, first), two = recipe_for(state, &p->format, first + PACK);
-        *w = load_weights(&p->format, weights, first, one, two);
-    }
-}
-
 KERNEL(matmul_blocks) {
     SHARED(a_tile, 4 * UNIT_FLOATS);
     SHARED(b_tile, 4 * UNIT_FLOATS);
     Corner corner = corner_of(&p, BLOCK_INDEX, TILE, TILE);
-    Row weights = matrix_row(b, &p.b, corner.batch, corner.column + DEEP_LINE);
+    i64 row = corner.row + DEEP_LINE, column = corner.column + DEEP_LINE;
+    Row weights = matrix_row(b, &p.b, corner.batch, column);
 
     Square sum = {{{0}}};
     for (i64 depth = 0; depth < p.k; depth += 4 * UNIT) {
-        Unit x, w;
-        load_units(&x, &w, &p, state, rounded, weights, corner, DEEP_LINE, depth);
+        i64 first = depth + THREAD % 4 * UNIT;
+        Unit x = {{0}, 0.0f, 0.0f}, w = x;
+        if (first < p.k && row < p.m) x = load_inputs(&p, rounded, corner.batch_index * p.m + row, first);
+        if (first < p.k && column < p.n) {
+            Recipe one = recipe_for(state, &p.format, first), two = recipe_for(state, &p.format, first + PACK);
+            w = load_weights(&p.format, weights, first, one, two);
+        }
         store_unit(a_tile, x);
         store_unit(b_tile, w);
         BARRIER();

@@ -123,6 +123,20 @@ INLINE void stage_unit(UnitTile &tile, int line, Unit unit) {
     tile.scales[THREAD % 4][2 * line] = unit.scale, tile.scales[THREAD % 4][2 * line + 1] = unit.extra;
 }
 
+// This thread's unit of one line of each operand's tile, which is zero outside the matrix.
+// `matmul_blocks` spells this out: with a call, nvcc's PTX for it differs from run to run.
+INLINE void load_units(Unit *x, Unit *w, const MatmulParams *p, Bytes state, Bytes rounded, Row weights, Corner corner,
+                       int line, i64 depth) {
+    i64 first = depth + THREAD % 4 * UNIT, row = corner.row + line;
+    Unit zero = {{0}, 0.0f, 0.0f};
+    *x = zero, *w = zero;
+    if (first < p->k && row < p->m) *x = load_inputs(p, rounded, corner.batch_index * p->m + row, first);
+    if (first < p->k && corner.column + line < p->n) {
+        Recipe one = recipe_for(state, &p->format, first), two = recipe_for(state, &p->format, first + PACK);
+        *w = load_weights(&p->format, weights, first, one, two);
+    }
+}
+
 // The arithmetic of `matmul_blocks`, where one instruction does 128 of its integer dot products.
 KERNEL(matmul_blocks_mma) {
     __shared__ union { UnitTile tiles[2]; float staged[64 * OUT_PITCH]; } shared;
