@@ -1,5 +1,6 @@
 //! `cargo xtask kernels`: the files that are made from the kernels' sources, and the CUDA library.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -38,8 +39,7 @@ fn nvcc(toolkit: &Toolkit, architectures: &[String]) -> Command {
     // Unused parameters and helpers are the price of one signature and one set of headers.
     nvcc.arg("--diag-suppress=177");
     for (index, name) in architectures.iter().enumerate() {
-        // The oldest card's PTX serves every card that has no machine code here. That of sm_80 would
-        // bring them tensor cores, but nvcc numbers its registers differently from run to run.
+        // The oldest card's PTX serves every card that has no machine code here.
         let ptx = if index == 0 {
             format!(",compute_{name}")
         } else {
@@ -62,10 +62,36 @@ fn compile(mut nvcc: Command, arguments: &[&str]) -> Result<(Vec<u8>, String)> {
     Ok((fs::read(file)?, log))
 }
 
+/// The cubins within a fat binary.
+fn machine_code(toolkit: &Toolkit, image: &[u8]) -> Result<BTreeSet<Vec<u8>>> {
+    let (file, folder) = (scratch("compared.fatbin")?, scratch("cubins")?);
+    fs::write(&file, image)?;
+    fs::create_dir_all(&folder)?;
+    shell::output(
+        toolkit
+            .tool("cuobjdump")
+            .current_dir(&folder)
+            .args(["-xelf", "all"])
+            .arg(file),
+    )?;
+    let cubins = fs::read_dir(&folder)?.map(|entry| fs::read(entry?.path()));
+    let cubins = cubins.collect::<Result<BTreeSet<_>, _>>()?;
+    fs::remove_dir_all(folder)?;
+    ensure!(!cubins.is_empty(), "the image holds no machine code");
+    Ok(cubins)
+}
+
 /// Builds each generated file but the header, as its path and contents.
-fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str, Vec<u8>)>> {
+///
+/// An `existing` image stands if it has the same machine code, because nvcc may number the
+/// registers of the PTX beside it differently from run to run.
+fn build(
+    architectures: &[String],
+    kernels: &[&str],
+    existing: Option<Vec<u8>>,
+) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let toolkit = Toolkit::find()?;
-    let (image, log) = compile(
+    let (mut image, log) = compile(
         nvcc(&toolkit, architectures),
         &["-fatbin", "-Xptxas=-v", "kernels/all.cu"],
     )?;
@@ -74,6 +100,11 @@ fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str
         "the image has {} bytes, too many to publish",
         image.len()
     );
+    if let Some(existing) = existing
+        && machine_code(&toolkit, &existing)? == machine_code(&toolkit, &image)?
+    {
+        image = existing;
+    }
     let report = resources::report(&log, kernels, architectures.len())?;
 
     let axpy = |kind, architecture| {
@@ -125,7 +156,7 @@ fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str
 pub fn write_images(architectures: &[String]) -> Result<()> {
     let (header, kernels) = header::generate();
     fs::write(root().join(HEADER), header)?;
-    for (path, contents) in build(architectures, &kernels)? {
+    for (path, contents) in build(architectures, &kernels, None)? {
         fs::write(root().join(path), contents)?;
     }
     eprintln!("{REPORT} lists the registers, spills, stack and shared memory of each kernel");
@@ -144,7 +175,7 @@ pub fn check_images(architectures: &[String]) -> Result<()> {
     };
     let (header, kernels) = header::generate();
     same(HEADER, header.as_bytes())?;
-    build(architectures, &kernels)?
+    build(architectures, &kernels, fs::read(root().join(IMAGE)).ok())?
         .iter()
         .try_for_each(|(path, contents)| same(path, contents))
 }
