@@ -6,12 +6,12 @@ pub(super) mod pack;
 pub(super) mod tile;
 
 use few::{Blend, Dots};
-use tile::Word;
+use tile::{Strips, Word};
 
 use super::grid::Grid;
 use super::memory::Scratch;
-use super::rows::{Rows, each_span};
-use super::simd::{LANES, WIDE, on_isa, prefetch_head};
+use super::rows::Rows;
+use super::simd::{LANES, VECTOR, WIDE, prefetch_head};
 use super::{Cpu, Isa};
 use crate::Result;
 use crate::backend::Operand;
@@ -204,19 +204,15 @@ impl Cpu {
                         problem.out.column(first),
                         problem.bias.map(|bias| bias.column(first)),
                     );
-                    on_isa!(self.features, |S| for row in 0..y_rows {
-                        each_span!(count, |span| {
-                            let sums = sums.row(row).load::<S>(span);
-                            out.row(row).store(
-                                span,
-                                if let Some(bias) = bias {
-                                    sums + bias.row(row).load(span)
-                                } else {
-                                    sums
-                                },
-                            );
-                        });
-                    });
+                    for row in 0..y_rows {
+                        // A row of adjacent floats is strips of one row each.
+                        let from = Strips {
+                            start: sums.row(row).start,
+                            strip_bytes: VECTOR,
+                        };
+                        let bias = bias.map(|bias| bias.row(row));
+                        pack::store_rows(self.features, out.row(row), from, 1, count, bias);
+                    }
                 }
             }
             Ok(())
