@@ -1,9 +1,9 @@
 //! Sizes at the end of what an index or the memory can hold.
 
-use dlkern::{DType, Device, Error, Result, Tensor, ops};
+use dlkern::{CpuOptions, DType, Device, Error, Result, Tensor, ops};
 use half::bf16;
 
-use crate::harness::{devices, note, too_large};
+use crate::harness::{cpus, devices, note, too_large};
 
 #[test]
 fn out_of_memory_shows_the_size_and_leaves_the_device_usable() {
@@ -20,6 +20,26 @@ fn out_of_memory_shows_the_size_and_leaves_the_device_usable() {
             );
         }
         assert_eq!(one.neg().unwrap().to_vec::<f32>().unwrap(), [-1.0]);
+    }
+}
+
+#[test]
+fn a_broadcast_row_too_long_for_any_memory_is_refused_by_the_cpu() {
+    for device in cpus(&CpuOptions::default()) {
+        let one = Tensor::from_slice(&device, &[bf16::ONE], &[1]).unwrap();
+        // As f32, such a row has 2^64 bytes, which wraps to none.
+        let row = one.broadcast(&[1, 1 << 62]).unwrap();
+        let head = one.broadcast(&[1, 1, 1, 1 << 62]).unwrap();
+        let value = one.broadcast(&[1; 4]).unwrap();
+        for attempt in [
+            row.linear(&row, None),
+            head.attention(&head, &value, ops::Attention::default()),
+        ] {
+            assert!(
+                matches!(attempt, Err(Error::OutOfMemory { .. })),
+                "{attempt:?}"
+            );
+        }
     }
 }
 

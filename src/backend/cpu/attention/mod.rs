@@ -8,6 +8,7 @@ mod prefill;
 
 use std::ops::Range;
 
+use super::matmul::check_sum_len;
 use super::rows::Rows;
 use super::simd::{Simd, Wide};
 use super::{Cpu, index};
@@ -130,6 +131,7 @@ impl Cpu {
         else {
             unreachable!("four axes")
         };
+        check_sum_len(dim)?;
         // SAFETY: the position is checked before any key is read.
         unsafe {
             let keys = args.get(5).map_or(Ok(capacity), |at| {

@@ -13,8 +13,8 @@ use super::memory::Scratch;
 use super::rows::Rows;
 use super::simd::{LANES, VECTOR, WIDE, prefetch_head};
 use super::{Cpu, Isa};
-use crate::Result;
-use crate::backend::Operand;
+use crate::backend::{DeviceId, Operand};
+use crate::{Error, Result};
 
 /// The most rows that are ever multiplied without tiles.
 const FEW: usize = 12;
@@ -58,6 +58,7 @@ impl Cpu {
             a.shape()[batch.len() + 1],
             bias.map(|bias| Rows::of(bias, 0)),
         );
+        check_sum_len(k)?;
         let firsts = [out, a, b].map(|operand| Rows::of(operand, 0));
         let word = Word::best(self.features, b.dtype);
         let one = |cpu: &Cpu, starts: [Rows; 3]| {
@@ -218,6 +219,20 @@ impl Cpu {
             Ok(())
         })
     }
+}
+
+/// Refuses a sum whose staged operand no memory holds, before the size of that copy can wrap. Only
+/// broadcast inputs are so long.
+pub(super) fn check_sum_len(len: usize) -> Result<()> {
+    // 2^40, which leaves 24 bits for the rows and bytes that it is multiplied by.
+    const LONGEST: usize = 1 << (usize::BITS * 5 / 8);
+    if len <= LONGEST {
+        return Ok(());
+    }
+    Err(Error::OutOfMemory {
+        device: DeviceId::Cpu,
+        len_bytes: len.saturating_mul(4),
+    })
 }
 
 /// The length, a multiple of `unit`, that cuts `len` into the fewest even pieces of about `most`.
