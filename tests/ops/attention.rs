@@ -77,7 +77,7 @@ fn run(case: Case<'_>, masked: bool, options: Attend) {
     });
 }
 
-fn check(qkv: &[Data; 3], mask: Option<&Data>, options: Attend) {
+pub fn check(qkv: &[Data; 3], mask: Option<&Data>, options: Attend) {
     run(case(qkv, mask, options, None), mask.is_some(), options);
 }
 

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `DLKERN_TEST_DEVICE` | Test this device (`cuda`, `opencl:1`) instead of the CPU |
 //! | `DLKERN_TEST_SHRINK` | For emulators: run one in this many cases, and no test named `large` |
-//! | `DLKERN_TEST_ERRORS` | If set, print the error of each case, in units of its tolerance's scale |
+//! | `DLKERN_TEST_ERRORS` | If set, print each case as it starts, and its error in units of its tolerance's scale |
 //!
 //! Tests under `host` and `errors` concern the CPU or no device, and ignore `DLKERN_TEST_DEVICE`.
 
@@ -16,6 +16,7 @@ mod reference;
 mod attention;
 mod cache;
 mod capture;
+mod drawn;
 mod elementwise;
 mod errors;
 mod host;

@@ -52,7 +52,7 @@ fn check_matmul(a: &Data, b: &Data, want: Want) {
         .run(|o| ops::matmul(o.device, o.views[0], o.views[1], o.out));
 }
 
-fn check_product(dtype: DType, a: &[usize], b: &[usize]) {
+pub fn check_product(dtype: DType, a: &[usize], b: &[usize]) {
     let (a, b) = (Data::random(dtype, a), Data::random(dtype, b));
     check_matmul(&a, &b, reference::matmul(&a, &b));
 }
@@ -158,7 +158,7 @@ pub fn check_linear(a: &Data, weight: &Data, bias: Option<&Data>, want: Want) {
 }
 
 /// With activations that the weight's dtype holds, so that no rounding of them can hide a fault.
-fn check_unrounded(dtype: DType, weights: DType, lead: &[usize], [k, n]: [usize; 2]) {
+pub fn check_unrounded(dtype: DType, weights: DType, lead: &[usize], [k, n]: [usize; 2]) {
     let shape = [lead, &[k]].concat();
     let a = match weights {
         DType::F32 => Data::random(dtype, &shape),

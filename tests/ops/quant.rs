@@ -242,7 +242,7 @@ fn quantisation_of_zeros_constants_and_non_finite_values() {
 
 /// With activations that 8-bit blocks hold exactly, so that no rounding of them can hide a fault:
 /// integers that reach 127 in every 16, times a power of two for each block of the format.
-fn check_exact_product(format: Quant, dtype: DType, [m, k, n]: [usize; 3]) {
+pub fn check_exact_product(format: Quant, dtype: DType, [m, k, n]: [usize; 3]) {
     let noise = Data::draw(DType::F32, &[m, k], |rng| rng.i8(-127..).into());
     let a = Data::from_fn(dtype, &[m, k], |index| {
         let (row, column) = (index[0], index[1]);

@@ -1,6 +1,7 @@
 //! The devices under test, and the loop that runs a case on each route and layout.
 
 mod data;
+mod fence;
 mod place;
 mod want;
 
@@ -9,10 +10,11 @@ use std::io::Write;
 use std::sync::LazyLock;
 
 use dlkern::ops::{InPlace, Input};
-use dlkern::{CpuOptions, DType, Device, Dispatch, Isa, Op, Result, Route, Tensor, View, ViewMut};
+use dlkern::{CpuOptions, DType, Device, Dispatch, Isa, Op, Result, Route, View, ViewMut};
 
 pub use data::{Data, SPECIALS, round};
-use place::Place;
+use fence::Edge;
+use place::{Place, Placed, Site};
 pub use want::Want;
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -53,6 +55,8 @@ pub fn devices() -> &'static [Device] {
 pub fn label(device: &Device) -> String {
     format!("{device} ({})", device.description())
 }
+
+static REPORT: LazyLock<bool> = LazyLock::new(|| std::env::var_os("DLKERN_TEST_ERRORS").is_some());
 
 static SHRINK: LazyLock<Option<u64>> = LazyLock::new(|| {
     let text = std::env::var("DLKERN_TEST_SHRINK").ok()?;
@@ -175,8 +179,14 @@ impl<'a> Case<'a> {
             };
             for (device, route) in routes(self.op).filter(taken) {
                 for in_place in [false, true] {
+                    let edge = match (index, in_place) {
+                        (0, true) | (3, _) => Edge::Start,
+                        _ => Edge::End,
+                    };
+                    let is_cpu_kernel = device.isa().is_some() && route == Route::Builtin;
+                    let fence = is_cpu_kernel.then_some(edge);
                     if (!in_place || self.in_place && index < 2) && sampled() {
-                        self.run_once(&device, route, places, in_place, &call);
+                        self.run_once(&device, route, (places, fence), in_place, &call);
                     }
                 }
             }
@@ -188,7 +198,7 @@ impl<'a> Case<'a> {
         &self,
         device: &Device,
         route: Route,
-        places: &[Place],
+        (places, fence): (&[Place], Option<Edge>),
         in_place: bool,
         call: &dyn Fn(Operands<'_>) -> Result<Dispatch>,
     ) {
@@ -200,20 +210,28 @@ impl<'a> Case<'a> {
             ..
         } = self;
         let what = format!(
-            "{op} {route} on {}: {inputs:?} {detail} as {places:?}, in place: {in_place}",
+            "{op} {route} on {}: {inputs:?} {detail} as {places:?}, fence: {fence:?}, in place: {in_place}",
             label(device)
         );
-        let tensors: Vec<Tensor> = inputs
+        if *REPORT {
+            note(&format!("running {what}"));
+        }
+        let site = |place| Site {
+            device,
+            place,
+            fence,
+        };
+        let placed: Vec<Placed> = inputs
             .iter()
             .zip(places)
-            .map(|(data, place)| place.input(device, data))
+            .map(|(data, &place)| site(place).input(data))
             .collect();
-        let views: Vec<_> = tensors.iter().map(Tensor::view).collect();
+        let views: Vec<_> = placed.iter().map(Placed::view).collect();
         let (first, before) = match in_place {
             true => (InPlace.into(), Some(inputs[0])),
             false => (views[0].into(), None),
         };
-        let mut out = places[inputs.len()].output(device, want.dtype, &want.shape, before);
+        let mut out = site(places[inputs.len()]).output(want.dtype, &want.shape, before);
 
         let dispatch = call(Operands {
             device,
@@ -223,6 +241,6 @@ impl<'a> Case<'a> {
         });
         let dispatch = dispatch.unwrap_or_else(|error| panic!("{what}: {error}"));
         assert_eq!((dispatch.op, dispatch.route), (*op, route), "{what}");
-        want.check(&out.read(device, &what), &what);
+        want.check(&out.read(&what), &what);
     }
 }

@@ -1,13 +1,15 @@
 //! The ways in which an operand can lie in memory.
 //!
 //! What surrounds an operand is all ones: NaN as a float or a scale. So a stray read spoils the
-//! result, and a stray or missing write shows.
+//! result, and a stray or missing write shows. A fenced operand also touches an inaccessible page
+//! with its first or last element, which catches the reads that spoil nothing.
 
-use dlkern::{DType, Device, Layout, Result, Tensor, View, ViewMut};
+use dlkern::{DType, Device, Layout, Tensor, View, ViewMut};
 
 use super::data::{Data, indices};
+use super::fence::{Edge, Fenced};
 
-const POISON: u8 = 0xff;
+pub const POISON: u8 = 0xff;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place {
@@ -24,19 +26,20 @@ pub enum Place {
     Interleaved,
 }
 
-/// Cuts `$shape` out of a tensor or a view whose shape is `backing`. `$unit` is the block length.
+/// Cuts `$shape` out of a view whose shape is `backing`, after `$lead` elements of a gap.
 macro_rules! carve {
-    ($place:expr, $whole:expr, $shape:expr, $unit:expr) => {
+    ($place:expr, $whole:expr, $shape:expr, $lead:expr) => {
         match $place {
             Place::Dense => Ok($whole),
             Place::Shifted => $whole
-                .narrow(0, $unit..$unit + $shape.iter().product::<usize>())?
-                .reshape($shape),
-            Place::Padded => $whole.narrow(-1, $unit..$unit + $shape[$shape.len() - 1]),
-            Place::Stepped => $whole.select(-1, 1),
+                .narrow(0, $lead..$lead + $shape.iter().product::<usize>())
+                .and_then(|flat| flat.reshape($shape)),
+            Place::Padded => $whole.narrow(-1, $lead..$lead + $shape[$shape.len() - 1]),
+            Place::Stepped => $whole.select(-1, $lead),
             Place::Transposed => $whole.transpose(-1, -2),
             Place::Interleaved => $whole.transpose(-2, -3),
         }
+        .unwrap()
     };
 }
 
@@ -69,39 +72,61 @@ impl Place {
         (self, whole)
     }
 
-    pub fn input(self, device: &Device, data: &Data) -> Tensor {
-        if self == Self::Dense {
-            return data.tensor(device);
+    /// How many blocks of a gap come before the operand.
+    fn lead(self, fence: Option<Edge>) -> usize {
+        match (fence, self) {
+            (Some(Edge::Start), _) => 0,
+            (Some(Edge::End), Self::Padded) => 3,
+            (Some(Edge::End), Self::Shifted) => 2,
+            _ => 1,
         }
-        let Placed { place, whole, .. } = self.output(device, data.dtype, &data.shape, Some(data));
-        let cut = || carve!(place, whole, &data.shape, data.dtype.block_len());
-        cut().unwrap()
+    }
+}
+
+/// Where an operand goes.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub device: &'a Device,
+    pub place: Place,
+    /// Only on the CPU.
+    pub fence: Option<Edge>,
+}
+
+impl Site<'_> {
+    pub fn input(self, data: &Data) -> Placed {
+        self.fill(data.dtype, &data.shape, Some(data), false)
     }
 
-    pub fn output(
-        self,
-        device: &Device,
-        dtype: DType,
-        shape: &[usize],
-        contents: Option<&Data>,
-    ) -> Placed {
-        let (place, backing) = self.backing(dtype, shape);
+    pub fn output(self, dtype: DType, shape: &[usize], contents: Option<&Data>) -> Placed {
+        self.fill(dtype, shape, contents, true)
+    }
+
+    fn fill(self, dtype: DType, shape: &[usize], data: Option<&Data>, writable: bool) -> Placed {
+        let (place, backing) = self.place.backing(dtype, shape);
+        let lead = place.lead(self.fence) * dtype.block_len();
         let mut bytes = vec![POISON; dtype.len_bytes(&backing).unwrap()];
         let cells = vec![0u8; backing.iter().product()];
-        let layout = || -> Result<Layout> {
-            let whole = View::new(&cells, &backing)?;
-            carve!(place, whole, shape, dtype.block_len()).map(|view| *view.layout())
-        };
-        let layout = layout().unwrap();
-        if let Some(data) = contents {
+        let cells = View::new(&cells, &backing).unwrap();
+        let layout = *carve!(place, cells, shape, lead).layout();
+        if let Some(data) = data {
             runs(&layout, dtype, |dense, at, len| {
                 bytes[at..][..len].copy_from_slice(&data.bytes[dense..][..len])
             });
         }
+        let memory = match self.fence {
+            Some(edge) => Memory::Fenced(Fenced::new(&bytes, edge, writable)),
+            None => {
+                let tensor = Tensor::from_bytes(self.device, dtype, &backing, &bytes);
+                Memory::Tensor(Box::new(tensor.unwrap()))
+            }
+        };
         Placed {
             place,
+            lead,
+            dtype,
             layout,
-            whole: Tensor::from_bytes(device, dtype, &backing, &bytes).unwrap(),
+            backing,
+            memory,
         }
     }
 }
@@ -126,34 +151,55 @@ fn runs(layout: &Layout, dtype: DType, mut visit: impl FnMut(usize, usize, usize
     });
 }
 
-/// An output within a larger tensor.
+enum Memory {
+    Tensor(Box<Tensor>),
+    Fenced(Fenced),
+}
+
+/// An operand within larger memory.
 pub struct Placed {
     place: Place,
+    lead: usize,
+    dtype: DType,
     layout: Layout,
-    whole: Tensor,
+    backing: Vec<usize>,
+    memory: Memory,
 }
 
 impl Placed {
+    pub fn view(&self) -> View<'_> {
+        let whole = match &self.memory {
+            Memory::Tensor(tensor) => tensor.view(),
+            Memory::Fenced(fenced) => {
+                View::from_bytes(fenced.bytes(), self.dtype, &self.backing).unwrap()
+            }
+        };
+        carve!(self.place, whole, self.layout.shape(), self.lead)
+    }
+
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        let (place, shape, unit) = (
-            self.place,
-            self.layout.shape(),
-            self.whole.dtype().block_len(),
-        );
-        let whole = self.whole.view_mut().unwrap();
-        let cut = || carve!(place, whole, shape, unit);
-        cut().unwrap()
+        let whole = match &mut self.memory {
+            Memory::Tensor(tensor) => tensor.view_mut(),
+            Memory::Fenced(fenced) => {
+                ViewMut::from_bytes(fenced.bytes_mut(), self.dtype, &self.backing)
+            }
+        };
+        carve!(self.place, whole.unwrap(), self.layout.shape(), self.lead)
     }
 
     /// The output's values, after a check that nothing around them was written.
     #[track_caller]
-    pub fn read(&self, device: &Device, what: &str) -> Data {
-        assert_eq!(self.whole.device().id(), device.id(), "{what}");
-        let dtype = self.whole.dtype();
-        let mut bytes = self
-            .whole
-            .to_bytes()
-            .unwrap_or_else(|error| panic!("{what}: {error}"));
+    pub fn read(&self, what: &str) -> Data {
+        let dtype = self.dtype;
+        let mut bytes = match &self.memory {
+            Memory::Tensor(tensor) => tensor
+                .to_bytes()
+                .unwrap_or_else(|error| panic!("{what}: {error}")),
+            Memory::Fenced(fenced) => {
+                assert!(fenced.is_intact(), "{what}: a write left its memory");
+                fenced.bytes().to_vec()
+            }
+        };
         let mut dense = Vec::new();
         runs(&self.layout, dtype, |_, at, len| {
             dense.extend_from_slice(&bytes[at..][..len]);

@@ -1,11 +1,9 @@
 //! An expected result, and how far from it a kernel may be.
 
-use std::sync::LazyLock;
-
 use dlkern::{DType, Device, Route, Tensor};
 
 use super::data::{Data, indices, round};
-use super::{label, note};
+use super::{REPORT, label, note};
 
 /// Each element may be off by its rounding to `dtype`, plus `tolerance` times its own scale.
 ///
@@ -98,8 +96,6 @@ impl Want {
 
     #[track_caller]
     pub fn check(&self, got: &Data, what: &str) {
-        static REPORT: LazyLock<bool> =
-            LazyLock::new(|| std::env::var_os("DLKERN_TEST_ERRORS").is_some());
         assert_eq!((got.dtype, &got.shape), (self.dtype, &self.shape), "{what}");
         let (mut worst, mut wrong) = (0.0f64, Vec::new());
         for (place, (&got, &(want, scale))) in got.values.iter().zip(&self.elements).enumerate() {
