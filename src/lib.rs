@@ -24,6 +24,7 @@ pub mod loader;
 mod platform;
 #[allow(unsafe_code)]
 pub mod table;
+pub mod testing;
 
 #[cfg(feature = "cpu")]
 #[allow(unsafe_code)]

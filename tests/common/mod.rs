@@ -6,7 +6,6 @@
 
 use std::env::consts::{ARCH, DLL_PREFIX, DLL_SUFFIX};
 use std::ffi::OsStr;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -15,14 +14,9 @@ fn test_name() -> String {
 }
 
 /// Says that this test is not checking anything, and why. Under `CI=true` that is a failure.
+#[track_caller]
 pub fn skip(why: &str) {
-    assert!(
-        std::env::var("CI").as_deref() != Ok("true"),
-        "cannot skip under CI=true: {why}"
-    );
-    // Written directly, since the harness hides what `eprintln!` prints in a passing test.
-    let line = format!("SKIPPED {}: {why}\n", test_name());
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
+    dlkern::testing::skip_unless("CI", why);
 }
 
 /// Whether a program can be started.
@@ -76,18 +70,26 @@ pub fn run(command: &mut Command) -> String {
     stdout.into_owned()
 }
 
+/// In a test's own process, a command that runs the calling test again in a fresh one, with its
+/// output captured as usual. In that child, `None`.
+pub fn this_test_again() -> Option<Command> {
+    const MARK: &str = "DLKERN_TEST_CHILD";
+    std::env::var_os(MARK).is_none().then(|| {
+        let mut child = command(std::env::current_exe().unwrap());
+        child
+            .args([&test_name(), "--exact", "--include-ignored"])
+            .env(MARK, "1");
+        child
+    })
+}
+
 /// Runs `body` in a fresh process, for tests of process-wide state. The child runs the calling
 /// test again from its start, so work that only the parent should do belongs in `prepare`.
 pub fn in_child(prepare: impl FnOnce(&mut Command), body: impl FnOnce()) {
-    const MARK: &str = "DLKERN_TEST_CHILD";
-    if std::env::var_os(MARK).is_some() {
+    let Some(mut child) = this_test_again() else {
         return body();
-    }
-    let mut child = command(std::env::current_exe().unwrap());
-    child
-        .args([&test_name(), "--exact", "--include-ignored", "--nocapture"])
-        .env(MARK, "1");
-    prepare(&mut child);
+    };
+    prepare(child.arg("--nocapture"));
     let output = run(&mut child);
     assert!(
         output.contains("1 passed"),

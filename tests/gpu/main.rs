@@ -24,6 +24,7 @@ mod own_kernels;
 mod pocl;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
 mod selection;
+mod skips;
 mod support;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
 mod tensor_cores;
