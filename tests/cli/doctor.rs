@@ -59,17 +59,59 @@ fn disabled_ops_show_as_composed_and_still_pass() {
 }
 
 #[test]
-fn text_has_colour_only_when_asked_for_or_on_a_terminal() {
-    let plain = Outcome::of(&mut dlkern(&["doctor"])).stdout;
-    assert!(
-        plain.contains("attention") && plain.contains("passed") && !plain.contains('\x1b'),
-        "{plain}"
-    );
-    assert!(
-        Outcome::of(dlkern(&["doctor"]).env("CLICOLOR_FORCE", "1"))
-            .stdout
-            .contains("\x1b[32mpassed")
-    );
+#[cfg(unix)]
+fn the_self_test_catches_one_wrong_number() {
+    let fixtures = crate::common::Fixtures::new();
+    let source = r#"
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn launch_add(a: *const f32, b: *const f32, out: *mut f32, n: i32, _: usize) -> i32 {
+            let off: f32 = std::env::var("OFF").unwrap().parse().unwrap();
+            for i in 0..n as usize {
+                unsafe { *out.add(i) = *a.add(i) + *b.add(i) + if i == 12_345 { off } else { 0.0 } };
+            }
+            0
+        }"#;
+    let library = fixtures.rust("add", source);
+    let doctor = |off| {
+        let mut command = dlkern(&["doctor", "--json", "--kernels"]);
+        Outcome::of(command.arg(&library).env("OFF", off))
+    };
+    assert_eq!(routes(&doctor("0").json(), "add"), ["library"]);
+    for (off, words) in [
+        ("0.001", "is off by"),
+        ("NaN", "is off by"),
+        ("", "crashed"),
+    ] {
+        let outcome = doctor(off);
+        outcome.expect_error(1, words);
+        let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
+        assert_eq!(report["self_test"]["passed"], false);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_gpu_that_is_listed_but_does_not_open_is_not_available() {
+    use std::path::Path;
+
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join("test-driver");
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let driver = crate::make::driver(root, &built, crate::common::rustc()).unwrap();
+    let fixtures = crate::common::Fixtures::new();
+    fixtures.write("libcuda.so.1", std::fs::read(driver).unwrap());
+    fixtures.write("settings", "pose=1 capability=61");
+    let doctor = |arguments: &[&str]| {
+        let mut command = dlkern(arguments);
+        command
+            .env_remove("DLKERN_DEVICE")
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .env("OCL_ICD_VENDORS", fixtures.dir());
+        Outcome::of(command.env("DLKERN_LIBRARY_PATH", fixtures.dir()))
+    };
+    let report = doctor(&["doctor", "--json"]).json();
+    assert_eq!(backend(&report, "cuda")["reason"], "driver_error");
+    assert_eq!(report["selected"], "cpu");
+    doctor(&["doctor", "--require", "cuda"]).expect_error(1, "status 209");
 }
 
 #[test]

@@ -3,11 +3,20 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+#[cfg(target_os = "linux")]
+#[path = "../driver/make.rs"]
+#[allow(dead_code, reason = "no test here runs a kernel on the driver")]
+mod make;
+
 mod bench;
 mod doctor;
 #[cfg(unix)]
+mod help;
+#[cfg(unix)]
 mod inspect;
 mod run;
+#[cfg(unix)]
+mod terminal;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -93,31 +102,12 @@ impl Outcome {
 }
 
 #[test]
-fn help_names_every_command_and_wrong_usage_is_status_2() {
-    let help = Outcome::of(&mut dlkern(&["--help"]));
-    assert_eq!(help.status, 0);
-    assert!(
-        ["doctor", "inspect", "run", "bench", "DLKERN_ISA"]
-            .iter()
-            .all(|word| help.stdout.contains(word))
-    );
-    let mistakes: [(&[&str], _); 4] = [
-        (&[], "Usage"),
-        (&["doctr"], "doctor"),
-        (&["doctor", "--require", "metal"], "opencl"),
-        (&["bench", "--device", "cuda:x"], "cuda[:N]"),
-    ];
-    for (arguments, words) in mistakes {
-        Outcome::of(&mut dlkern(arguments)).expect_error(2, words);
-    }
-}
-
-#[test]
-fn a_closed_output_is_no_panic() {
+fn a_closed_output_ends_the_command_quietly() {
     for arguments in [&["bench", "--list"][..], &["doctor", "--json"]] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let output = dlkern(arguments).stdout(writer).output().unwrap();
-        assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
+        let is_quiet = output.stderr.is_empty();
+        assert!(output.status.code() == Some(1) && is_quiet, "{output:?}");
     }
 }

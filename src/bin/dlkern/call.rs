@@ -256,27 +256,3 @@ pub fn prepare(op: Op, inputs: &dyn Inputs, mut attributes: Attributes) -> Resul
     attributes.finish()?;
     Ok(call)
 }
-
-/// The middle of at least one time.
-pub fn median(mut times: Vec<f64>) -> f64 {
-    let middle = times.len() / 2;
-    *times.select_nth_unstable_by(middle, f64::total_cmp).1
-}
-
-/// Calls `call` once to warm up and `repeat` times more, and gives the last result with the median
-/// of the times, in nanoseconds, until a result was complete on `device`.
-pub fn timed<T>(
-    device: &dlkern::Device,
-    repeat: u32,
-    call: impl Fn() -> dlkern::Result<T>,
-) -> dlkern::Result<(T, f64)> {
-    let complete = || call().and_then(|result| device.sync().map(|()| result));
-    let (mut result, mut times) = (complete()?, Vec::new());
-    for _ in 0..repeat {
-        drop(result);
-        let start = std::time::Instant::now();
-        result = complete()?;
-        times.push(start.elapsed().as_nanos() as f64);
-    }
-    Ok((result, median(times)))
-}

@@ -1,7 +1,6 @@
 //! `dlkern inspect`: what a library is, and which kernels it has and lacks.
 
 use std::collections::BTreeMap;
-use std::error::Error;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,11 +9,19 @@ use dlkern::loader::{self, Library, LibraryFile, Search};
 use dlkern::table::{KernelLibrary, Launchers, Manifest, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::probe;
+use crate::report::{self, BAD, GOOD, HEADING, WARNING, paint};
+use crate::{Result, probe};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+const EXAMPLES: &str = "\
+Without --load or --symbol, none of the library's code runs.
+
+Examples:
+  dlkern inspect ./libkernels.so
+  dlkern inspect libcuda.so.1 --symbol cuInit
+  dlkern inspect --search-order";
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// The library: a path, or a name to search for
     #[arg(value_name = "LIB", required_unless_present = "search_order")]
@@ -82,7 +89,7 @@ struct Resolved {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut out = io::stdout();
+    let mut out = anstream::stdout();
     let Some(name) = &arguments.library else {
         return Ok(write!(out, "{}", Search::new())?);
     };
@@ -113,7 +120,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         description.loaded = true;
     }
     match arguments.json {
-        true => writeln!(out, "{}", serde_json::to_string(&description)?)?,
+        true => report::json(&description)?,
         false => print(&description, &mut out)?,
     }
     Ok(())
@@ -216,14 +223,13 @@ fn load(name: &OsStr, arguments: &Arguments) -> Result<Functions> {
 }
 
 fn print(library: &Description, out: &mut impl Write) -> io::Result<()> {
-    let mut rows = |label: &str, values: &[String]| {
+    let mut rows = |style, label: &str, values: &[String]| {
         values.iter().enumerate().try_for_each(|(index, value)| {
-            // The file chose this text, and must not get to drive the terminal.
-            let value = value.replace(char::is_control, "\u{fffd}");
-            writeln!(out, "{:14}{value}", if index == 0 { label } else { "" })
+            let label = paint(style, if index == 0 { label } else { "" });
+            writeln!(out, "{label:14}{}", report::printable(value))
         })
     };
-    rows("library", std::slice::from_ref(&library.path))?;
+    rows(HEADING, "library", std::slice::from_ref(&library.path))?;
     if !library.format.is_empty() {
         let Description {
             format,
@@ -232,28 +238,29 @@ fn print(library: &Description, out: &mut impl Write) -> io::Result<()> {
             ..
         } = library;
         rows(
+            HEADING,
             "format",
             &[format!("{format}, {architecture}, {size_bytes} bytes")],
         )?;
     }
-    rows("slices", &library.slices)?;
-    rows("not for here", library.foreign.as_slice())?;
-    rows("soname", library.soname.as_slice())?;
-    rows("needs", &library.dependencies)?;
-    rows("device", library.device.as_slice())?;
+    rows(HEADING, "slices", &library.slices)?;
+    rows(BAD, "not for here", library.foreign.as_slice())?;
+    rows(HEADING, "soname", library.soname.as_slice())?;
+    rows(HEADING, "needs", &library.dependencies)?;
+    rows(HEADING, "device", library.device.as_slice())?;
     match &library.manifest {
-        None => rows("manifest", &["none".into()])?,
+        None => rows(HEADING, "manifest", &["none".into()])?,
         Some(ManifestDescription {
             abi,
             build,
             kernels,
             ..
         }) => {
-            rows("manifest", &[format!("ABI {abi}, build {build}")])?;
+            rows(HEADING, "manifest", &[format!("ABI {abi}, build {build}")])?;
             let kernels = kernels
                 .iter()
                 .map(|(name, signature)| format!("{name}{signature}"));
-            rows("kernels", &kernels.collect::<Vec<_>>())?;
+            rows(HEADING, "kernels", &kernels.collect::<Vec<_>>())?;
         }
     }
     let Functions {
@@ -261,11 +268,15 @@ fn print(library: &Description, out: &mut impl Write) -> io::Result<()> {
         missing,
         symbol,
     } = &library.functions;
-    rows(&format!("present ({})", present.len()), present)?;
-    rows(&format!("missing ({})", missing.len()), missing)?;
-    rows("loads", library.loaded.then(|| "yes".into()).as_slice())?;
+    rows(GOOD, &format!("present ({})", present.len()), present)?;
+    rows(WARNING, &format!("missing ({})", missing.len()), missing)?;
+    rows(
+        GOOD,
+        "loads",
+        library.loaded.then(|| "yes".into()).as_slice(),
+    )?;
     let symbol = symbol
         .as_ref()
         .map(|s| format!("{} at {}, {}", s.name, s.address, s.origin));
-    rows("symbol", symbol.as_slice())
+    rows(HEADING, "symbol", symbol.as_slice())
 }

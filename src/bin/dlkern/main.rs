@@ -1,5 +1,6 @@
 //! The `dlkern` command.
 
+mod backend;
 mod bench;
 mod call;
 mod devices;
@@ -8,9 +9,10 @@ mod inspect;
 mod probe;
 mod report;
 mod run;
+mod timing;
 
 use std::error::Error;
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -22,20 +24,29 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 #[error("{0}")]
 struct Usage(String);
 
-const VARIABLES: &str = "\
+const AFTER_HELP: &str = "\
+Examples:
+  dlkern doctor                   # Is there a GPU, and does it compute correctly?
+  dlkern inspect ./libkernels.so  # Which kernels does this library lack?
+  dlkern bench 'attention bf16'   # How fast is attention here?
+  dlkern run --help               # Which ops are there, with which inputs?
+
 Environment:
-  DLKERN_DEVICE         What the device `auto` is
+  DLKERN_DEVICE         What the device `auto` is: cpu, cuda[:N] or opencl[:N]
   DLKERN_LIBRARY_PATH   Folders that are searched first for drivers and kernel libraries
   DLKERN_DISABLE        Fused ops, comma-separated, to run by the `composed` route
   DLKERN_ISA            Upper limit on the instruction set: scalar, avx2, avx512 or neon
+  DLKERN_TENSOR_CORES   1 selects the CUDA kernels for tensor cores
   DLKERN_THREADS        CPU threads
+  DLKERN_CACHE_DIR      Where compiled OpenCL programs are kept
   DLKERN_PROBE_TIMEOUT  Seconds that a driver or a library may take to load
+  NO_COLOR              Turns colour off, which is on only on a terminal
 
 Exit status: 0 for success, 1 for a reported error, 2 for wrong usage.";
 
 /// Finds GPUs, checks kernel libraries, and runs and times tensor ops
 #[derive(Parser)]
-#[command(version, after_help = VARIABLES)]
+#[command(version, after_help = AFTER_HELP, styles = report::HELP)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -53,7 +64,7 @@ enum Command {
     Bench(bench::Arguments),
     /// Be the child process that starts a driver
     #[command(hide = true)]
-    Probe(devices::ProbeArguments),
+    Probe(backend::ProbeArguments),
 }
 
 fn main() -> ExitCode {
@@ -62,16 +73,17 @@ fn main() -> ExitCode {
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
-        Command::Probe(arguments) => devices::answer(&arguments),
+        Command::Probe(arguments) => backend::answer(&arguments),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
-    // With standard error closed, the status is all that can be said.
-    let _ = writeln!(
-        anstream::stderr(),
-        "{} {error}",
-        report::paint(report::BAD, "error:")
-    );
+    // A reader that has had enough, as `head` has, needs no message.
+    if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+        let (label, error) = (report::paint(report::BAD, "error:"), error.to_string());
+        let lines: Vec<_> = error.lines().map(report::printable).collect();
+        // With standard error closed, the status is all that can be said.
+        let _ = writeln!(anstream::stderr(), "{label} {}", lines.join("\n"));
+    }
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }

@@ -17,6 +17,9 @@ const VARIABLE: &str = "DLKERN_PROBE_TIMEOUT";
 /// A driver that has to wake several GPUs takes seconds.
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(15);
 
+/// How many times longer work on a GPU may take: its driver may first compile the kernels.
+pub const COMPILING: u32 = 20;
+
 /// How long a killed child, or the end of a finished one's output, is waited for. A process
 /// that is stuck in a driver never ends, and a daemon that the child started keeps its pipes open.
 const GRACE: Duration = Duration::from_secs(1);

@@ -4,12 +4,24 @@ use std::fmt;
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use clap::builder::Styles;
 
 pub const HEADING: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// For help, and for clap's errors.
+pub const HELP: Styles = Styles::styled()
+    .header(GOOD.bold())
+    .usage(GOOD.bold())
+    .literal(AnsiColor::Cyan.on_default());
+
+/// Text that a file or a driver chose, which must not get to drive the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
 
 /// `text` in a style, which `anstream` drops off a terminal. A width applies to the text alone.
 pub fn paint(style: Style, text: impl fmt::Display) -> impl fmt::Display {

@@ -2,17 +2,23 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use dlkern::formats::{SafeTensors, save_safetensors};
 use dlkern::{DType, Device, Op, Quant, Route, Tensor};
 use serde::Serialize;
 
-use crate::call::{self, Attributes, Call, Inputs};
-use crate::{Result, Usage, devices, report};
+use crate::call::{self, Attributes, Inputs};
+use crate::timing::{self, Queued};
+use crate::{Result, devices, report};
+
+const EXAMPLES: &str = "\
+Examples:
+  dlkern run softmax --in in.safetensors --out out.safetensors --attr axis=0
+  dlkern run attention --in qkv.safetensors --out out.safetensors --attr causal=true --repeat 20
+  dlkern run add --in ab.safetensors --out out.safetensors --kernels ./libkernels.so --strict";
 
 #[derive(clap::Args)]
-#[command(after_help = call::OPS_HELP)]
+#[command(after_help = format!("{}\n\n{EXAMPLES}", call::OPS_HELP))]
 pub struct Arguments {
     /// The op's name
     #[arg(value_parser = call::op_named)]
@@ -54,45 +60,6 @@ struct Report {
     median_ns: u64,
     #[serde(flatten)]
     queued: Option<Queued>,
-}
-
-/// The medians for one call among many that nothing waits between.
-#[derive(Serialize)]
-struct Queued {
-    /// Between two events on the device.
-    device_ns: f64,
-    /// Until the call returns.
-    host_ns: f64,
-}
-
-impl Queued {
-    const BATCHES: usize = 5;
-
-    fn measure(device: &Device, calls: &[Call], repeat: u32) -> Result<Self> {
-        let stream = device
-            .cuda_stream()
-            .ok_or_else(|| Usage(format!("--copies needs a CUDA device, not {device}")))?;
-        let each = |time: Duration| time.as_nanos() as f64 / f64::from(repeat);
-        let (mut turns, mut on_device, mut on_host) = (calls.iter().cycle(), vec![], vec![]);
-        let mut enqueue = |count| {
-            turns
-                .by_ref()
-                .take(count)
-                .try_for_each(|call| call().map(drop))
-        };
-        for _ in 0..Self::BATCHES {
-            // With work ahead of it, the first event does not count the wait for the first launch.
-            enqueue(1)?;
-            let (first, start) = (stream.record()?, Instant::now());
-            enqueue(repeat as usize)?;
-            on_host.push(each(start.elapsed()));
-            on_device.push(each(stream.record()?.since(&first)?));
-        }
-        Ok(Self {
-            device_ns: call::median(on_device),
-            host_ns: call::median(on_host),
-        })
-    }
 }
 
 struct File<'a> {
@@ -158,7 +125,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let calls = (0..arguments.copies.unwrap_or(1))
         .map(|_| call::prepare(op, &file, attributes.clone()))
         .collect::<Result<Vec<_>>>()?;
-    let ((out, sum), median_ns) = call::timed(&device, arguments.repeat, &calls[0])?;
+    let ((out, sum), median_ns) = timing::timed(&device, arguments.repeat, &calls[0])?;
     let queued = (arguments.copies)
         .map(|_| Queued::measure(&device, &calls, arguments.repeat))
         .transpose()?;

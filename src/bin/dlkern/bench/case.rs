@@ -1,9 +1,10 @@
-//! A case from its text: random inputs, the calls to time, and the work that one call does.
+//! A case from its text: random inputs, and the calls to time.
 
 use std::cell::RefCell;
 
 use dlkern::{DType, Device, Op, Route, Tensor};
 
+use super::work::Work;
 use crate::call::{self, Attributes, Call, Inputs};
 use crate::{Result, Usage};
 
@@ -19,23 +20,11 @@ pub struct Case {
     pub work: Work,
 }
 
-/// What any kernel must do for one call.
-pub struct Work {
-    /// Multiplications and additions, for the ops that are products.
-    pub operations: f64,
-    /// The type in which they are done.
-    pub dtype: DType,
-    /// Read and written.
-    pub bytes: usize,
-    /// The memory that the calls go through before they meet the same bytes again.
-    pub footprint_bytes: usize,
-}
-
 /// `NAME=DTYPE:SHAPE`
-struct Operand<'a> {
-    name: &'a str,
-    dtype: DType,
-    shape: Vec<usize>,
+pub struct Operand<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
     transposed: bool,
 }
 
@@ -67,7 +56,7 @@ impl<'a> Operand<'a> {
         })
     }
 
-    fn bytes(&self) -> Result<usize> {
+    pub fn bytes(&self) -> Result<usize> {
         Ok(self.dtype.len_bytes(&self.shape)?)
     }
 
@@ -192,57 +181,13 @@ impl Case {
         }
 
         let (out, sum) = calls[0]()?;
-        let written = out.dtype().len_bytes(out.shape())? * (1 + usize::from(sum.is_some()));
-        let read = operands
-            .iter()
-            .map(Operand::bytes)
-            .collect::<Result<Vec<_>>>()?;
-        let (results, last) = (out.layout().len() as f64, |operand: &Operand<'_>| {
-            operand.shape[operand.shape.len() - 1] as f64
-        });
-        let (operations, dtype) = match (op, find("a"), find("weight").or(find("k")), find("v")) {
-            (Op::Matmul | Op::Linear, Some(a), weight, _) => {
-                (2.0 * results * last(a), weight.unwrap_or(a).dtype)
-            }
-            (Op::Attention, _, Some(k), Some(v)) => {
-                let (queries, keys) = (out.shape()[2], k.shape[2]);
-                let window: Option<usize> = attributes.optional("window")?;
-                let causal = attributes.optional("causal")?.unwrap_or(false) || window.is_some();
-                let seen = |query: usize| {
-                    if causal {
-                        (query + 1 + keys).saturating_sub(queries)
-                    } else {
-                        keys
-                    }
-                };
-                let pairs: f64 = (0..queries)
-                    .map(|query| seen(query).min(window.unwrap_or(keys)) as f64)
-                    .sum();
-                (
-                    2.0 * (out.shape()[0] * out.shape()[1]) as f64 * pairs * (last(k) + last(v)),
-                    k.dtype,
-                )
-            }
-            _ => (0.0, DType::F32),
-        };
-        // A look-up reads only the rows that it names.
-        let bytes = if op == Op::Gather {
-            2 * written
-        } else {
-            written + read.iter().sum::<usize>()
-        };
-        let footprint_bytes = bytes + (copies - 1) * read[1..].iter().sum::<usize>();
+        let work = Work::of(op, &operands, attributes, copies, &out, sum.is_some())?;
         let route = out.route().ok_or("the op reported no route")?;
         Ok(Self {
             text: text.into(),
             calls,
             route,
-            work: Work {
-                operations,
-                dtype,
-                bytes,
-                footprint_bytes,
-            },
+            work,
         })
     }
 }

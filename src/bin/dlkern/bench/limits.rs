@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use dlkern::{DType, Device, Tensor};
 use serde::Serialize;
 
-use super::case::Work;
 use super::peak::{Line, Loops};
-use crate::{Result, call};
+use super::work::Work;
+use crate::{Result, timing};
 
 /// Past any cache of a desktop processor, and of most servers' share for a few threads.
 const MEMORY_BYTES: usize = 512 << 20;
@@ -98,7 +98,7 @@ impl Limits {
             })
         } else {
             let half = Tensor::zeros(device, DType::F32, &[len_bytes / 8])?;
-            len_bytes as f64 / call::timed(device, 9, || half.copy())?.1
+            len_bytes as f64 / timing::timed(device, 9, || half.copy())?.1
         };
         self.bandwidths.insert(len_bytes, measured);
         Ok(measured)

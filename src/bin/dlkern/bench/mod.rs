@@ -4,6 +4,7 @@ mod case;
 mod catalogue;
 mod limits;
 mod peak;
+mod work;
 
 use std::io::{self, Write};
 use std::time::Instant;
@@ -12,17 +13,20 @@ use dlkern::Device;
 use serde::Serialize;
 
 use crate::report::{self, FAINT, GOOD, HEADING, WARNING, paint};
-use crate::{Result, Usage, call, devices};
+use crate::{Result, Usage, call, devices, timing};
 use case::Case;
 use limits::Limits;
 
 const CASES_HELP: &str = "\
-A case is an op, its inputs as NAME=DTYPE:SHAPE, and its attributes as in `dlkern run`:
+A case is an op, its inputs as NAME=DTYPE:SHAPE, and its attributes as in `dlkern run`. A T after a
+shape swaps the last two axes in memory. copies=N takes turns among N copies of every input but the
+first, so that they come from memory and not from a cache.
+
+Examples:
+  dlkern bench --list
   dlkern bench 'attention bf16'
   dlkern bench 'linear a=f32:8x4096 weight=q4_k:4096x4096 copies=20'
-  dlkern bench 'softmax a=bf16:512x4096T axis=0' --seconds 5
-A T after a shape swaps the last two axes in memory. copies=N takes turns among N copies of every
-input but the first, so that they come from memory and not from a cache.";
+  dlkern bench 'softmax a=bf16:512x4096T axis=0' --seconds 5";
 
 /// Samples are batches of calls that take this long, against which the clock and a wait for the
 /// device are small.
@@ -169,7 +173,7 @@ fn time(device: &Device, case: &Case, limits: &mut Limits, seconds: f64) -> Resu
         count = (SAMPLE_NS / nanoseconds.max(1.0)).ceil() as usize;
         samples.push(nanoseconds);
     }
-    let median_ns = call::median(samples);
+    let median_ns = timing::median(samples);
     Ok(Timing {
         case: case.text.clone(),
         route: case.route.name(),

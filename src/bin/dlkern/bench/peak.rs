@@ -17,14 +17,16 @@ pub struct Loops {
 #[repr(align(64))]
 pub struct Line(pub [u64; 8]);
 
-/// Loads every vector `V` of `lines`, in two streams, which keep more misses in flight than one.
+/// Loads every integer vector `V` of `lines`, in two streams, which keep more misses in flight than
+/// one.
 #[inline(always)]
 fn read<V>(lines: &[Line]) -> f64 {
     const { assert!(size_of::<Line>().is_multiple_of(size_of::<V>())) };
+    const { assert!(align_of::<V>() <= align_of::<Line>()) };
     let (first, second) = lines.split_at(lines.len() / 2);
     for (one, other) in first.iter().zip(second) {
         for part in 0..size_of::<Line>() / size_of::<V>() {
-            // SAFETY: `V` is an integer vector that divides a line, and a line is aligned for any.
+            // SAFETY: any bits are a `V`, and its size and alignment were checked above.
             unsafe {
                 one.0.as_ptr().cast::<V>().add(part).read_volatile();
                 other.0.as_ptr().cast::<V>().add(part).read_volatile();

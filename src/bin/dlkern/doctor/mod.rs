@@ -3,20 +3,28 @@
 mod reference;
 mod self_test;
 
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 
 use dlkern::driver::Api;
 use serde::Serialize;
 
-use crate::devices::{self, Backend};
-use crate::report::{self, BAD, FAINT, GOOD, HEADING, WARNING, paint};
-use crate::{Result, probe};
+use crate::backend::Backend;
+use crate::report::{self, BAD, FAINT, GOOD, HEADING, WARNING, paint, printable};
+use crate::{Result, devices, probe};
 use self_test::SelfTest;
 
-/// How many times longer than a probe the self-test may take: OpenCL first compiles its kernels.
-const COMPILING: u32 = 20;
+const EXAMPLES: &str = "\
+Having no GPU is status 0, unless --require asks for one. A failed self-test is status 1.
+
+Examples:
+  dlkern doctor
+  dlkern doctor --require cuda --json
+  dlkern doctor --kernels ./libkernels.so
+  DLKERN_DEVICE=opencl dlkern doctor";
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Print JSON
     #[arg(long)]
@@ -24,11 +32,14 @@ pub struct Arguments {
     /// Fail unless there is a GPU, or one that this back end reaches
     #[arg(long, value_name = "WHAT", value_parser = ["gpu", "cuda", "opencl"])]
     require: Option<String>,
+    /// Run the self-test with this kernel library attached
+    #[arg(long, value_name = "LIB")]
+    kernels: Option<OsString>,
     /// List every place where a driver was looked for
     #[arg(long, short)]
     verbose: bool,
     /// Be the child process that tests this device
-    #[arg(long, hide = true, exclusive = true)]
+    #[arg(long, hide = true)]
     child: Option<String>,
 }
 
@@ -41,12 +52,14 @@ struct Report {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    let kernels = arguments.kernels.as_deref();
     if let Some(device) = &arguments.child {
-        return Ok(probe::answer(COMPILING, || self_test::run(device))?);
+        let test = || self_test::run(device, kernels);
+        return Ok(probe::answer(probe::COMPILING, test)?);
     }
     let backends = Api::ALL
         .into_iter()
-        .map(Backend::probe)
+        .map(Backend::examine)
         .collect::<Result<Vec<_>>>()?;
     let known = |api: Api| {
         Ok(backends
@@ -56,13 +69,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .unwrap_or_default())
     };
     let self_test = match devices::resolve("auto", known) {
-        Ok(name) if name == "cpu" => self_test::run(&name),
-        // A driver that starts may still fail at its first real work.
-        Ok(name) => {
-            probe::in_child(COMPILING, ["doctor", "--child", &name]).unwrap_or_else(|failure| {
-                SelfTest::failed(&name, format!("the process that ran it {failure}"))
-            })
-        }
+        Ok(name) if name == "cpu" && kernels.is_none() => self_test::run(&name, None),
+        Ok(name) => test_in_child(&name, kernels),
         Err(error) => SelfTest::failed("none", error.to_string()),
     };
     let selected = self_test.device.clone();
@@ -99,6 +107,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     })
 }
 
+/// A driver that starts may still fail at its first real work, and so may a library.
+fn test_in_child(device: &str, kernels: Option<&OsStr>) -> SelfTest {
+    let mut words: Vec<OsString> = vec!["doctor".into(), "--child".into(), device.into()];
+    words.extend(kernels.map(|library| OsString::from_iter(["--kernels=".as_ref(), library])));
+    probe::in_child(probe::COMPILING, words).unwrap_or_else(|failure| {
+        SelfTest::failed(device, format!("the process that ran it {failure}"))
+    })
+}
+
 impl Report {
     fn print(&self, out: &mut impl Write, verbose: bool) -> io::Result<()> {
         writeln!(
@@ -116,14 +133,15 @@ impl Report {
                 "  {:7} {}: {}",
                 backend.name,
                 paint(status.0, status.1),
-                backend.message
+                printable(&backend.message)
             )?;
             for device in &backend.devices {
                 let gibibytes = device.memory_bytes as f64 / f64::from(1 << 30);
                 writeln!(
                     out,
                     "          {}  {}, {gibibytes:.1} GiB",
-                    device.device, device.name
+                    device.device,
+                    printable(&device.name)
                 )?;
             }
             let (shown, absent): (Vec<_>, Vec<_>) = backend
@@ -140,9 +158,9 @@ impl Report {
                     absent.len()
                 ));
             }
-            lines
-                .iter()
-                .try_for_each(|line| writeln!(out, "          {}", paint(FAINT, line)))?;
+            lines.iter().try_for_each(|line| {
+                writeln!(out, "          {}", paint(FAINT, printable(line)))
+            })?;
         }
 
         let test = &self.self_test;

@@ -1,13 +1,15 @@
 //! A grouped-query attention block, with the route and the speed of each op.
 
+use std::ffi::OsStr;
+
 use dlkern::ops::{Attention, Rope, Weight};
 use dlkern::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::reference::{Block, EPS, HEAD, HEADS, KV_HEADS, TOKENS, WIDTH};
-use crate::call;
+use crate::timing;
 
-/// f32 arithmetic stays near 1e-6 here, and one wrong element of a weight passes this.
+/// f32 arithmetic stays near 1e-6 here, and one wrong element of a weight exceeds this.
 const TOLERANCE: f64 = 1e-4;
 const REPEAT: u32 = 9;
 
@@ -36,12 +38,17 @@ pub fn summary() -> String {
     format!("attention over {TOKENS} tokens, {HEADS} query and {KV_HEADS} key heads of {HEAD}, f32")
 }
 
-pub fn run(device: &str) -> SelfTest {
+pub fn run(device: &str, kernels: Option<&OsStr>) -> SelfTest {
     let mut test = SelfTest {
         device: device.into(),
         ..SelfTest::default()
     };
-    test.problem = match Device::named(device).and_then(|device| test.measure(&device)) {
+    let device = Device::named(device).and_then(|device| match kernels {
+        // SAFETY: whoever names a library on the command line asks for its code to run.
+        Some(library) => unsafe { device.attach(library) },
+        None => Ok(device),
+    });
+    test.problem = match device.and_then(|device| test.measure(&device)) {
         Ok(error) => {
             test.error = Some(error).filter(|error| error.is_finite());
             (error > TOLERANCE).then(|| format!("the result is off by {error:.1e} of its size"))
@@ -141,7 +148,7 @@ impl SelfTest {
         op: impl Fn() -> dlkern::Result<Tensor>,
     ) -> dlkern::Result<Tensor> {
         let device = op()?.device().clone();
-        let (out, nanoseconds) = call::timed(&device, REPEAT, op)?;
+        let (out, nanoseconds) = timing::timed(&device, REPEAT, op)?;
         let rate = match operations {
             0 => format!(
                 "{:.1} GB/s written",
