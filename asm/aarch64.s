@@ -48,6 +48,10 @@
 
     fmov    x1, d0
     mov     sp, x29
+    .cfi_def_cfa sp, 16
     ldp     x29, x30, [sp], #16
+    .cfi_def_cfa_offset 0
+    .cfi_restore x30
+    .cfi_restore x29
     ret
     .cfi_endproc

@@ -214,7 +214,13 @@ impl FileProblem {
             .or_else(|| after("Error loading shared library "));
         let symbol = after("undefined symbol: ")
             .or_else(|| after("Symbol not found: _"))
-            .or_else(|| after("symbol not found in flat namespace '_"));
+            .or_else(|| after("symbol not found in flat namespace '_"))
+            .or_else(|| {
+                let (_, name) = message
+                    .strip_suffix(": symbol not found")?
+                    .rsplit_once(": ")?;
+                Some(name.into())
+            });
         match (dependency, symbol) {
             (Some(name), _) => Self::MissingDependency(name),
             (_, Some(name)) => Self::UndefinedSymbol(name),
@@ -294,6 +300,7 @@ mod tests {
                 "dlopen(/a, 0x86): symbol not found in flat namespace '_f'",
                 &uses,
             ),
+            ("Error relocating /a: f: symbol not found", &uses),
             (
                 "anything else",
                 &FileProblem::Refused("anything else".into()),

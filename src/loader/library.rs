@@ -19,6 +19,17 @@ static LOADED: Mutex<Vec<(Handle, LibraryFile)>> = Mutex::new(Vec::new());
 /// A shared library that has passed its checks and is loaded.
 ///
 /// It is never unloaded, so its functions stay valid after it is dropped. Cloning is cheap.
+///
+/// ```no_run
+/// use dlkern::loader::{Library, Search};
+///
+/// let search = Search::new().before("/opt/app/lib");
+/// // SAFETY: the library is our own, and this is the signature of `version`.
+/// let library = unsafe { Library::open_in("libapp.so", &search)? };
+/// let version: extern "C" fn() -> i32 = unsafe { library.function("version")?.cast() };
+/// println!("{} has version {}", library.path().display(), version());
+/// # Ok::<(), dlkern::loader::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Library {
     path: Arc<Path>,
@@ -119,6 +130,7 @@ impl Library {
     }
 
     fn new(path: Arc<Path>, handle: Handle, image: &Image, file: Option<LibraryFile>) -> Self {
+        log::debug!("opened {}, at {:#x}", path.display(), image.base);
         Self {
             path,
             handle,

@@ -18,6 +18,14 @@ const VARIABLE: &str = "DLKERN_LIBRARY_PATH";
 ///
 /// A name with a slash is a path, and is not searched for. On macOS, `DYLD_LIBRARY_PATH` comes
 /// before all of these, and before a path too: dyld allows no other order.
+///
+/// ```
+/// use dlkern::loader::Search;
+///
+/// let search = Search::new().before("/opt/app/lib").after("/opt/rocm/lib");
+/// let places = search.candidates("libhip.so");
+/// assert!(places.last().unwrap().ends_with("opt/rocm/lib/libhip.so"));
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Search {
     before: Vec<PathBuf>,
@@ -109,8 +117,9 @@ impl Search {
                 Err(Error::Unloadable { problem, .. }) => {
                     // A later candidate would stand in for a library that this process is using.
                     let stop = problem == FileProblem::Replaced;
-                    if problem != FileProblem::NotFound {
-                        log::warn!("cannot load {}: {problem}", path.display());
+                    match problem {
+                        FileProblem::NotFound => log::trace!("there is no {}", path.display()),
+                        _ => log::warn!("cannot load {}: {problem}", path.display()),
                     }
                     tried.push(Attempt { path, problem });
                     if stop {
@@ -173,8 +182,10 @@ pub(super) fn expand(steps: &[Step], name: &OsStr, paths: &mut Vec<PathBuf>) {
             Step::Cache => platform::cached_paths(name),
         };
         for path in found {
-            if !paths.contains(&path) {
-                paths.push(path);
+            for path in platform::variants(&path).into_iter().chain([path]) {
+                if !paths.contains(&path) {
+                    paths.push(path);
+                }
             }
         }
     }

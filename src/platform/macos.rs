@@ -7,14 +7,16 @@ use std::slice;
 
 use goblin::mach::header::{Header64, SIZEOF_HEADER_64};
 
+use super::rpath::run_paths;
 use super::unix::owned_path;
 use super::{Handle, Image, Step, folders_in};
 
 /// The variable that lists folders for the system's own search.
 pub(crate) const PATH_VARIABLE: &str = "DYLD_LIBRARY_PATH";
 
-// From <mach-o/dyld.h>; the libc crate has deprecated its copies.
+// From <mach-o/dyld.h> and <crt_externs.h>; the libc crate lacks or has deprecated them.
 unsafe extern "C" {
+    safe fn _NSGetMachExecuteHeader() -> *const Header64;
     safe fn _dyld_image_count() -> u32;
     safe fn _dyld_get_image_header(index: u32) -> *const Header64;
     safe fn _dyld_get_image_name(index: u32) -> *const c_char;
@@ -99,16 +101,35 @@ pub(super) fn is_privileged() -> bool {
     unsafe { libc::issetugid() != 0 }
 }
 
-/// Where dlopen(3) goes after the overriding folders, less the working directory.
+/// Where dlopen(3) goes after the overriding folders, less the working directory: the run paths
+/// of the image that this crate is linked into and of the program, then the fallbacks.
 pub(crate) fn search_order() -> Vec<Step> {
-    let mut fallback = folders_in("DYLD_FALLBACK_LIBRARY_PATH");
-    if fallback.is_empty() {
-        fallback.push("/usr/local/lib".into());
+    let mut folders = Vec::new();
+    if let Ok(program) = std::env::current_exe().and_then(|path| path.canonicalize())
+        && !is_privileged()
+    {
+        let addresses = [
+            search_order as *const () as usize,
+            _NSGetMachExecuteHeader() as usize,
+        ];
+        for image in addresses.into_iter().filter_map(image_at) {
+            let mut named = run_paths(&image, &program);
+            named.retain(|folder| !folders.contains(folder));
+            folders.extend(named);
+        }
     }
-    fallback.push("/usr/lib".into());
-    Step::folders(&fallback)
+    match folders_in("DYLD_FALLBACK_LIBRARY_PATH") {
+        listed if listed.is_empty() => folders.push("/usr/local/lib".into()),
+        listed => folders.extend(listed),
+    }
+    folders.push("/usr/lib".into());
+    Step::folders(&folders)
 }
 
 pub(crate) fn cached_paths(_: &OsStr) -> Vec<PathBuf> {
+    Vec::new()
+}
+
+pub(crate) fn variants(_: &Path) -> Vec<PathBuf> {
     Vec::new()
 }

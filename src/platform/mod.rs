@@ -8,7 +8,6 @@ cfg_if::cfg_if! {
         mod unsupported;
         pub(crate) use unsupported::*;
     } else if #[cfg(all(target_os = "linux", not(target_feature = "crt-static")))] {
-        mod ld_cache;
         mod linux;
         mod unix;
         pub(crate) use {linux::*, unix::*};
@@ -21,6 +20,9 @@ cfg_if::cfg_if! {
         pub(crate) use unsupported::*;
     }
 }
+
+#[cfg(any(target_os = "macos", all(test, unix)))]
+mod rpath;
 
 /// What `dlopen` returned. Libraries are never unloaded, so it stays valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -80,3 +80,7 @@ pub(crate) fn search_order() -> Vec<Step> {
 pub(crate) fn cached_paths(_: &OsStr) -> Vec<PathBuf> {
     Vec::new()
 }
+
+pub(crate) fn variants(_: &Path) -> Vec<PathBuf> {
+    Vec::new()
+}

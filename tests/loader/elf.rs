@@ -95,6 +95,22 @@ fn a_tail_of_zeros_is_refused_or_harmless() {
 }
 
 #[test]
+fn a_segment_of_zeros_may_start_past_the_end_of_the_file() {
+    let dir = Fixtures::new();
+    let source = "static int zeros[9]; int answer(void) { return ++zeros[8]; }";
+    let mut bytes = fs::read(c!(dir, "zeros", source, "-Wl,-Tbss=0x400000")).unwrap();
+    let elf = Elf::parse(&bytes).unwrap();
+    let is_zeros = |h: &goblin::elf::ProgramHeader| h.p_type == 1 && h.p_filesz == 0;
+    let index = elf.program_headers.iter().position(is_zeros).unwrap();
+    let offset_at = elf.header.e_phoff as usize + 56 * index + 8;
+    bytes[offset_at..][..8].copy_from_slice(&0x40_0000u64.to_le_bytes());
+    assert_eq!(
+        call(&open(dir.write("far.so", bytes)).unwrap(), "answer"),
+        1
+    );
+}
+
+#[test]
 fn a_truncated_dependency_is_refused_before_it_is_mapped() {
     let dir = Fixtures::new();
     let search = format!("-L{}", dir.dir().display());

@@ -60,11 +60,20 @@ fn dylib(cpu: u32, build: &str) -> Vec<u8> {
 }
 
 pub fn fat(slices: &[&[u8]]) -> Vec<u8> {
-    let mut header = vec![0xcafe_babe, slices.len() as u32];
+    fat_file(slices, false)
+}
+
+/// With `wide`, offsets and lengths have 64 bits, as `lipo -fat64` writes them.
+fn fat_file(slices: &[&[u8]], wide: bool) -> Vec<u8> {
+    let mut header = vec![0xcafe_babe + u32::from(wide), slices.len() as u32];
     let mut body = vec![0; 0x100];
     for slice in slices {
         let cpu = u32::from_le_bytes(slice[4..8].try_into().unwrap());
-        header.extend([cpu, 0, body.len() as u32, slice.len() as u32, 0]);
+        let (offset, len) = (body.len() as u32, slice.len() as u32);
+        match wide {
+            true => header.extend([cpu, 0, 0, offset, 0, len, 0, 0]),
+            false => header.extend([cpu, 0, offset, len, 0]),
+        }
         body.extend(*slice);
     }
     let header: Vec<u8> = header.into_iter().flat_map(u32::to_be_bytes).collect();
@@ -111,9 +120,11 @@ fn a_fat_file_is_read_through_our_slice() {
         (&[&theirs, &ours], "ours"),
         (&[&theirs], "theirs"),
     ] {
-        let file = LibraryFile::from_bytes(fat(slices)).unwrap();
-        assert_eq!(Manifest::read(&file).unwrap().unwrap().build, build);
-        assert_eq!(file.slices().len(), slices.len());
+        for wide in [false, true] {
+            let file = LibraryFile::from_bytes(fat_file(slices, wide)).unwrap();
+            assert_eq!(Manifest::read(&file).unwrap().unwrap().build, build);
+            assert_eq!(file.slices().len(), slices.len());
+        }
     }
 }
 
@@ -130,7 +141,9 @@ fn one_for_another_machine_does_not_load() {
 fn cuts_and_zeros_are_refused() {
     let thin = dylib(OURS, "");
     assert_every_cut_is_truncated(&thin);
-    assert_every_cut_is_truncated(&fat(&[&thin, &dylib(THEIRS, "")]));
+    for wide in [false, true] {
+        assert_every_cut_is_truncated(&fat_file(&[&thin, &dylib(THEIRS, "")], wide));
+    }
     for start in (8..=0x300).step_by(8) {
         let mut bytes = thin.clone();
         bytes[start..].fill(0);

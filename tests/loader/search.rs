@@ -146,3 +146,66 @@ fn every_library_in_the_systems_cache_is_a_candidate() {
         }
     }
 }
+
+#[test]
+#[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+fn the_build_for_this_processor_is_the_one_that_glibc_takes() {
+    let dir = Fixtures::new();
+    for level in 1..=5 {
+        let bytes = fs::read(c!(dir, "built", &answering(level))).unwrap();
+        let folder = match level {
+            1 => "lib".into(),
+            _ => format!("lib/glibc-hwcaps/x86-64-v{level}"),
+        };
+        for name in ["libours.so", "libtheirs.so"] {
+            dir.write(&format!("{folder}/{name}"), &bytes);
+        }
+    }
+    in_child(
+        |child| _ = child.env(SYSTEM_VARIABLE, dir.dir().join("lib")),
+        || {
+            assert!(!unsafe { libc::dlopen(c"libtheirs.so".as_ptr(), libc::RTLD_NOW) }.is_null());
+            let theirs = call(
+                &unsafe { Library::already_loaded("libtheirs.so") }.unwrap(),
+                "answer",
+            );
+            if theirs == 1 {
+                return crate::common::skip("it needs glibc 2.33");
+            }
+            assert_eq!(call(&open("libours.so").unwrap(), "answer"), theirs);
+        },
+    );
+}
+
+/// As a Python extension does, whose wheel puts its libraries beside it.
+#[test]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn a_library_that_embeds_dlkern_searches_its_own_run_path() {
+    let (dir, root) = (Fixtures::new(), env!("CARGO_MANIFEST_DIR"));
+    dir.write(
+        "beside/libneighbour.so",
+        fs::read(c!(dir, "built", "int f;")).unwrap(),
+    );
+    let package = "[package]\nname = 'host'\nedition = '2024'\n[workspace]\n[dependencies]";
+    let dependency = format!("dlkern = {{ path = {root:?}, default-features = false }}");
+    let manifest = dir.write("Cargo.toml", format!("{package}\n{dependency}"));
+    dir.write(
+        "Cargo.lock",
+        fs::read(format!("{root}/Cargo.lock")).unwrap(),
+    );
+    let source = "#[unsafe(no_mangle)] extern \"C\" fn finds() -> i32 {
+        unsafe { dlkern::loader::Library::open(\"libneighbour.so\") }.is_ok().into()
+    }";
+    dir.write("src/lib.rs", source);
+    let (mut cargo, products, _lock) = crate::common::cargo("rustc");
+    cargo.arg("--manifest-path").arg(manifest);
+    let link = [
+        "--crate-type=cdylib",
+        "--",
+        "-Clink-arg=-Wl,-rpath,$ORIGIN/beside",
+    ];
+    crate::common::run(cargo.args(link));
+    let host = dir.write("libhost.so", fs::read(products.join("libhost.so")).unwrap());
+    assert_eq!(call(&open(host).unwrap(), "finds"), 1);
+    assert!(open("libneighbour.so").is_err());
+}

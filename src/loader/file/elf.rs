@@ -137,7 +137,10 @@ pub(super) fn parse(bytes: &[u8]) -> Result<(Summary, Layout), FileProblem> {
         ET_CORE => return Err(NotALibrary("a core dump")),
         _ => return Err(Damaged("bad ELF header")),
     }
-    let loads = headers.iter().filter(|h| h.p_type == PT_LOAD);
+    // A segment of zeros alone has no bytes in the file, and its offset may lie past the end.
+    let loads = headers
+        .iter()
+        .filter(|h| h.p_type == PT_LOAD && h.p_filesz > 0);
     let end = loads
         .clone()
         .map(|h| h.p_offset.saturating_add(h.p_filesz))

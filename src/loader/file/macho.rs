@@ -6,7 +6,7 @@ use goblin::container::Endian;
 use goblin::mach::constants::cputype::*;
 use goblin::mach::constants::{S_ATTR_PURE_INSTRUCTIONS, S_ATTR_SOME_INSTRUCTIONS};
 use goblin::mach::exports::*;
-use goblin::mach::fat::{FAT_MAGIC, FatArch, SIZEOF_FAT_ARCH, SIZEOF_FAT_HEADER};
+use goblin::mach::fat::{FAT_MAGIC, SIZEOF_FAT_HEADER};
 use goblin::mach::header::*;
 use goblin::mach::load_command::{
     CommandVariant, LoadCommand, SIZEOF_SECTION_64, SIZEOF_SEGMENT_COMMAND_64, SegmentCommand64,
@@ -16,6 +16,9 @@ use super::bytes::{self, Segment, element, quad, span, word};
 use super::{Definition, HOST_ARCHITECTURE, Summary};
 use crate::loader::FileProblem::{self, Damaged, NotALibrary};
 use crate::platform::Image;
+
+/// Of a fat file with 64-bit offsets, which goblin does not read.
+const FAT_MAGIC_64: u32 = 0xcafe_babf;
 
 /// Java's class files share the fat magic; their version, read as a count, is at least this.
 const JAVA_VERSIONS: u32 = 45;
@@ -46,6 +49,7 @@ pub(super) fn has_magic(bytes: &[u8]) -> bool {
         MH_MAGIC_64.to_le_bytes(),
         MH_MAGIC.to_le_bytes(),
         FAT_MAGIC.to_be_bytes(),
+        FAT_MAGIC_64.to_be_bytes(),
     ]
     .into_iter()
     .any(|magic| bytes::starts_like(bytes, magic))
@@ -66,9 +70,12 @@ fn architecture(cpu: u32, subtype: u32) -> String {
 /// The slice to read, and the architectures of all.
 fn choose_slice(bytes: &[u8]) -> Result<(Range<usize>, Vec<String>), FileProblem> {
     span(bytes, 0, SIZEOF_FAT_HEADER as u64)?;
-    if element(bytes, 0) != Some(FAT_MAGIC.to_be_bytes()) {
-        return Ok((0..bytes.len(), Vec::new()));
-    }
+    // An entry is the processor's type and subtype, then an offset and a length of this width.
+    let (entry_len, width) = match element(bytes, 0).map(u32::from_be_bytes) {
+        Some(FAT_MAGIC) => (20, 4),
+        Some(FAT_MAGIC_64) => (32, 8),
+        _ => return Ok((0..bytes.len(), Vec::new())),
+    };
     let count = element(bytes, 1).map_or(0, u32::from_be_bytes);
     if count >= JAVA_VERSIONS {
         return Err(NotALibrary("a Java class"));
@@ -76,27 +83,27 @@ fn choose_slice(bytes: &[u8]) -> Result<(Range<usize>, Vec<String>), FileProblem
     let table = span(
         bytes,
         SIZEOF_FAT_HEADER as u64,
-        u64::from(count) * SIZEOF_FAT_ARCH as u64,
+        u64::from(count) * entry_len as u64,
     )?;
-    let slices = table
-        .step_by(SIZEOF_FAT_ARCH)
-        .filter_map(|at| FatArch::parse(bytes, at).ok());
-    let slices: Vec<FatArch> = slices.collect();
-    let end = slices
-        .iter()
-        .map(|s| u64::from(s.offset) + u64::from(s.size))
-        .max();
-    span(bytes, 0, end.unwrap_or(0))?;
-    let names: Vec<String> = slices
-        .iter()
-        .map(|s| architecture(s.cputype, s.cpusubtype))
-        .collect();
+    let (mut slices, mut names, mut end) = (Vec::new(), Vec::new(), 0);
+    for entry in bytes[table].chunks_exact(entry_len) {
+        let [cpu, subtype, offset, len] =
+            [(0, 4), (4, 4), (8, width), (8 + width, width)].map(|(at, len)| {
+                entry[at..][..len]
+                    .iter()
+                    .fold(0, |n, &byte| n << 8 | u64::from(byte))
+            });
+        names.push(architecture(cpu as u32, subtype as u32));
+        slices.push((offset, len, cpu as u32 & CPU_ARCH_ABI64 != 0));
+        end = offset.saturating_add(len).max(end);
+    }
+    span(bytes, 0, end)?;
     let ours = names.iter().position(|name| name == HOST_ARCHITECTURE);
-    let chosen = ours.or(slices.iter().position(FatArch::is_64)).unwrap_or(0);
-    let slice = slices
-        .get(chosen)
+    let chosen = ours.or(slices.iter().position(|&(_, _, is_64)| is_64));
+    let &(offset, len, _) = slices
+        .get(chosen.unwrap_or(0))
         .ok_or(Damaged("it is a fat file with no slice"))?;
-    Ok((span(bytes, slice.offset.into(), slice.size.into())?, names))
+    Ok((span(bytes, offset, len)?, names))
 }
 
 impl Commands {

@@ -103,6 +103,18 @@ struct Inner {
 }
 
 /// A whole, well-formed library file, for any 64-bit processor. Cloning is cheap.
+///
+/// ```no_run
+/// use dlkern::loader::LibraryFile;
+///
+/// // SAFETY: nothing writes the file meanwhile. None of its code runs.
+/// let file = unsafe { LibraryFile::open("libkernels.so")? };
+/// println!("for {}, and needs {:?}", file.architecture(), file.dependencies());
+/// if let Err(why) = file.check_function("launch_add") {
+///     println!("no launch_add: {why}");
+/// }
+/// # Ok::<(), dlkern::loader::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct LibraryFile(Arc<Inner>);
 

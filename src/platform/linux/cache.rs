@@ -42,7 +42,7 @@ fn look_up(mut cache: &[u8], name: &[u8]) -> Option<Vec<PathBuf>> {
     };
     let entries = cache.get(HEADER_LEN..)?.chunks_exact(ENTRY_LEN).take(count);
     let paths = entries.filter_map(|entry| {
-        // A non-zero last field marks a variant for newer processors, beside a baseline one.
+        // A non-zero last field marks a variant for newer processors, which `variants` finds.
         let wanted = word(entry, 0)? == OUR_FLAGS && entry[16..] == [0; 8];
         let path = (wanted && text(word(entry, 4)?)? == name).then(|| text(word(entry, 8)?))??;
         Some(OsStr::from_bytes(path).into())
