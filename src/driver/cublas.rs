@@ -62,7 +62,11 @@ pub fn library() -> Option<&'static Cublas> {
             let installed = NAMES.iter().map(|name| Library::open_in(name, &search));
             hosts.map(Ok).chain(installed).find_map(|library| {
                 let table = library.and_then(|l| Cublas::bind(&l.allow_interposed()));
-                table.inspect_err(|why| log::debug!("cuBLAS: {why}")).ok()
+                match &table {
+                    Ok(table) => log::info!("cuBLAS is {}", table.report().path().display()),
+                    Err(why) => log::debug!("cuBLAS: {why}"),
+                }
+                table.ok()
             })
         }
     };

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError, TryLockError};
 
+use log::Level;
+
 use super::{Api, Attempt, CallError, Found, Reason, Unavailable};
 use crate::loader::{self, FileProblem, Library, LibraryFile, Search, joined};
 
@@ -46,6 +48,14 @@ impl Refusal {
             Reason::DriverTooOld => 2,
             Reason::DriverMismatch => 3,
             _ => Self::FINAL,
+        }
+    }
+
+    /// A machine without a GPU is ordinary; a file that is there and fails is not.
+    fn level(&self) -> Level {
+        match self.0 {
+            Reason::DriverNotFound | Reason::NoDevice => Level::Debug,
+            _ => Level::Warn,
         }
     }
 
@@ -113,9 +123,13 @@ impl<D: Discover> Probe<D> {
                     started = Some(unsafe { D::start(library) }?);
                     Ok(())
                 });
-                let tried = tried.map_err(|why| failure.insert(why).clone())?;
+                let tried = tried.map_err(|why| {
+                    log::info!("{why}");
+                    failure.insert(why).clone()
+                })?;
                 let mut driver = started.expect("a search succeeds only once a driver has started");
                 driver.found().tried = tried;
+                report(driver.found());
                 Ok(self.driver.get_or_init(|| driver))
             }
         }
@@ -142,6 +156,20 @@ impl<D: Discover> Probe<D> {
             self.process.store(this, Ordering::SeqCst);
         }
         Ok(())
+    }
+}
+
+fn report(found: &Found) {
+    for device in &found.devices {
+        log::info!(
+            "{}:{} is {}, with {} MiB, through {} ({})",
+            device.api,
+            device.index,
+            device.name,
+            device.memory_bytes >> 20,
+            found.path.display(),
+            found.version
+        );
     }
 }
 
@@ -212,13 +240,15 @@ impl Wanted {
                 .as_ref()
                 .map_or_else(|refusal| &*refusal.1, |()| "loaded");
             let about = format!("{}: {outcome}", path.display());
-            log::debug!("{api}: {about}");
+            let level = started
+                .as_ref()
+                .map_or_else(Refusal::level, |()| Level::Debug);
+            log::log!(level, "{api}: {about}");
             tried.push(Attempt {
                 path,
                 outcome: outcome.into(),
             });
             let Err(refusal) = started else {
-                log::info!("{api}: {about}");
                 return Ok(tried);
             };
             if refusal.progress() > furthest.progress() {
@@ -229,14 +259,12 @@ impl Wanted {
             }
         }
         let Refusal(reason, message) = furthest;
-        let why = Unavailable {
+        Err(Unavailable {
             api,
             reason,
             message,
             tried,
-        };
-        log::info!("{why}");
-        Err(why)
+        })
     }
 
     fn nowhere(&self, paths: &[PathBuf]) -> String {

@@ -3,6 +3,9 @@
 //! Nothing here runs until it is asked. Each [`Api`] is probed alone and once, however many
 //! threads ask, and the answer is kept until [`Api::probe_again`].
 //!
+//! Each device that is found, or the reason why there is none, is logged at `info`, a driver that
+//! is there and fails at `warn`, and every place that is tried at `debug`.
+//!
 //! ```
 //! match dlkern::driver::gpus() {
 //!     Ok(gpus) => println!("{} is ready", gpus[0].name),

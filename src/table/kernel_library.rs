@@ -7,6 +7,20 @@ use super::{Launchers, Manifest, Table};
 use crate::loader::{Error, Function, Library, LibraryFile, Search, Signature, ensure_supported};
 
 /// A loaded kernel library: the [`Launchers`] that it has, and the kernels of its manifest.
+///
+/// `Device::attach` opens one for the ops. Without tensors:
+///
+/// ```no_run
+/// use dlkern::table::{KernelLibrary, Stream};
+///
+/// // SAFETY: the library is our own.
+/// let library = unsafe { KernelLibrary::open("./libkernels.so", "cpu")? };
+/// let (add, x, mut out) = (library.launchers().launch_add()?, [1.0f32; 8], [0.0f32; 8]);
+/// // SAFETY: each buffer holds eight elements.
+/// let status = unsafe { add(x.as_ptr(), x.as_ptr(), out.as_mut_ptr(), 8, Stream::NULL) };
+/// assert_eq!((status, out), (0, [2.0; 8]));
+/// # Ok::<(), dlkern::loader::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct KernelLibrary {
     library: Library,
@@ -41,14 +55,20 @@ impl KernelLibrary {
                 .iter()
                 .try_for_each(|manifest| manifest.check(Launchers::ENTRIES))?;
             // SAFETY: the caller's promise.
-            unsafe {
-                let library = Library::load(file)?;
-                Ok(Self {
-                    launchers: Launchers::bind(&library)?,
-                    library,
-                    manifest,
-                })
-            }
+            let library = unsafe { Library::load(file)? };
+            // SAFETY: the caller's promise.
+            let launchers = unsafe { Launchers::bind(&library)? };
+            log::info!(
+                "{} has {} of the {} launchers",
+                path.display(),
+                launchers.report().present().count(),
+                Launchers::ENTRIES.len()
+            );
+            Ok(Self {
+                library,
+                launchers,
+                manifest,
+            })
         })
     }
 

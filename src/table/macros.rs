@@ -12,6 +12,7 @@ use crate::loader::{CType, Element, Type};
 /// - An `optional` entry becomes a method that returns the function pointer, or a
 ///   [`SymbolError`](crate::loader::SymbolError) that names the symbol and the file.
 /// - `= "name"` after the signature gives the symbol, where it differs from the method's name.
+/// - An entry's attributes go to its method alone: under a false `#[cfg]` it is still bound.
 ///
 /// Parameters may have any type that C can take. A call costs what a function pointer's does.
 ///

@@ -71,6 +71,9 @@ impl Report {
                 path: path.clone(),
                 problem,
             });
+            if let Err(error) = &outcome {
+                log::debug!("{error}");
+            }
             match outcome {
                 Err(error) if entry.required => missing.push(error),
                 outcome => outcomes.push(outcome),

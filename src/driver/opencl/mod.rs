@@ -43,10 +43,20 @@ pub(crate) fn offers_only_the_cpu() -> bool {
         .flatten()
         .flatten();
     let names: Vec<_> = vendors.map(|entry| entry.file_name()).collect();
-    let has_gpu = ["/dev/dri", "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"]
-        .iter()
-        .any(|node| Path::new(node).exists());
-    names == ["pocl.icd"] && !redirected && !has_gpu
+    let has_gpu = [
+        "/dev/dri",
+        "/dev/nvidiactl",
+        "/dev/kfd",
+        "/dev/dxg",
+        "/dev/mali0",
+    ]
+    .iter()
+    .any(|node| Path::new(node).exists());
+    let only_cpu = names == ["pocl.icd"] && !redirected && !has_gpu;
+    if only_cpu {
+        log::debug!("opencl is not probed: its only driver is PoCL, and there is no GPU to drive");
+    }
+    only_cpu
 }
 
 /// An OpenCL library with at least one device of version 1.2 or later.
@@ -239,7 +249,7 @@ impl Discover for Driver {
             // One vendor's broken driver must not hide another's device.
             // SAFETY: the handle has just come from this library.
             if let Err(refusal) = unsafe { api.devices_of(platform, &mut listed) } {
-                log::debug!("opencl: {}", refusal.1);
+                log::warn!("opencl: passing over a platform: {}", refusal.1);
                 why_none = refusal;
             }
         }
