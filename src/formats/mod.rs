@@ -21,10 +21,12 @@
 pub mod gguf;
 mod mapped;
 mod safetensors;
+mod save;
 mod tensors;
 
-pub use self::safetensors::{SafeTensors, save_safetensors};
+pub use self::safetensors::SafeTensors;
 pub use gguf::Gguf;
+pub use save::save_safetensors;
 pub use tensors::{TensorInfo, Tensors};
 
 use std::fmt::Display;

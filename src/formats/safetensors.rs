@@ -4,25 +4,23 @@
 //! tensor or field is wrong, so those are made here.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::ops::Deref;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
-use safetensors::tensor::{self as header, Dtype};
+use safetensors::tensor::Dtype;
 use serde_json::value::RawValue;
 
 use super::mapped::Mapped;
 use super::{TensorInfo, Tensors, file_error};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: usize = 100_000_000;
-const LENGTH_BYTES: usize = size_of::<u64>();
-const METADATA: &str = "__metadata__";
+pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
+pub(super) const METADATA: &str = "__metadata__";
 
-const DTYPES: [(Dtype, DType); 7] = [
+pub(super) const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::BF16),
@@ -33,6 +31,17 @@ const DTYPES: [(Dtype, DType); 7] = [
 ];
 
 /// A safetensors file, or all the shards that an index lists. It dereferences to its [`Tensors`].
+///
+/// ```no_run
+/// use dlkern::formats::SafeTensors;
+///
+/// // SAFETY: nothing changes the folder's files while their tensors live.
+/// let model = unsafe { SafeTensors::open("models/SmolLM2-135M") }?;
+/// for name in model.names() {
+///     println!("{name}: {:?}", model.load(name, &dlkern::Device::cpu()?)?);
+/// }
+/// # Ok::<(), dlkern::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct SafeTensors(Tensors);
 
@@ -108,7 +117,9 @@ fn members<'a>(
 
 /// The shard of each tensor.
 fn read_index(file: &Mapped) -> Result<BTreeMap<String, String>> {
-    let map = members(file, "index", &file.bytes)?.remove("weight_map");
+    // Windows editors start a file with a byte-order mark.
+    let json = file.bytes.strip_prefix("\u{feff}".as_bytes());
+    let map = members(file, "index", json.unwrap_or(&file.bytes))?.remove("weight_map");
     let map = map.ok_or_else(|| file.error("the index has no `weight_map`"))?;
     let map: BTreeMap<String, String> = serde_json::from_str(map.get())
         .map_err(|error| file.error(format!("`weight_map`: {error}")))?;
@@ -216,78 +227,4 @@ fn read_entry(
         offset_bytes: data_start.saturating_add(start),
         len_bytes,
     })
-}
-
-/// Writes named tensors, from any device and with any strides, as a safetensors file.
-///
-/// A quantised tensor is written as u8, with the bytes of a row as its last axis. An existing file
-/// is replaced only once the new one is whole, so tensors that are mapped from it stay valid.
-pub fn save_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &Tensor)]) -> Result<()> {
-    let path = path.as_ref();
-    let mut names = BTreeSet::from([METADATA]);
-    if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
-        return Err(file_error(
-            path,
-            format!("the tensor name `{name}` is taken"),
-        ));
-    }
-    let mut tensors = tensors.to_vec();
-    // The widest first, which leaves each one aligned.
-    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().align()));
-    let header = write_header(&tensors).map_err(|error| file_error(path, error))?;
-
-    let write = |mut file: &File| {
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        tensors
-            .iter()
-            .try_for_each(|(_, tensor)| match tensor.as_bytes() {
-                Ok(bytes) => file.write_all(bytes),
-                Err(_) => file.write_all(&tensor.to_bytes().map_err(io::Error::other)?),
-            })
-    };
-    replace(path, write).map_err(|error| file_error(path, error))
-}
-
-fn write_header(tensors: &[(&str, &Tensor)]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
-    let (mut entries, mut end) = (Vec::new(), 0);
-    for &(name, tensor) in tensors {
-        let (ours, mut shape, start) = (tensor.dtype(), tensor.shape().to_vec(), end);
-        end += ours.len_bytes(&shape)?;
-        if let (Some(_), Some(last)) = (ours.quant(), shape.last_mut()) {
-            *last = ours.bytes(*last);
-        }
-        let dtype = DTYPES
-            .iter()
-            .find(|(_, dtype)| *dtype == ours)
-            .map_or(Dtype::U8, |&(theirs, _)| theirs);
-        entries.push((
-            name.to_owned(),
-            header::TensorInfo {
-                dtype,
-                shape,
-                data_offsets: (start, end),
-            },
-        ));
-    }
-    let mut json = serde_json::to_vec(&header::Metadata::new(None, entries)?)?;
-    json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
-    Ok(json)
-}
-
-/// Writes beside the file and renames. A pipe or a device must stay what it is, and is written directly.
-fn replace(path: &Path, write: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
-    if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-        return write(&File::create(path)?);
-    }
-    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    // `make_in`, because a plain temporary file would be readable by its owner alone.
-    let staged = tempfile::Builder::new().make_in(target.parent().unwrap_or(&target), |name| {
-        File::create_new(name)
-    })?;
-    write(staged.as_file())?;
-    staged
-        .persist(&target)
-        .map(drop)
-        .map_err(|failure| failure.error)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::file_error;
 use super::mapped::Mapped;
-use crate::{DType, Device, Result, Tensor};
+use crate::{CpuOptions, DType, Device, Result, Tensor};
 
 /// A tensor's entry in its file.
 #[derive(Clone, Debug)]
@@ -104,7 +104,8 @@ impl Tensors {
     /// This is [`Tensor::evict`] for all tensors at once. The system maps up to 2 MiB around each
     /// byte that is read, so tensors that are evicted one by one come back with their neighbours.
     pub fn evict(&self) -> Result<()> {
-        let cpu = Device::cpu()?;
+        // With a stated number of threads, the system is not asked for its own, which reads files.
+        let cpu = Device::cpu_with(CpuOptions::default().threads(1))?;
         for file in &self.files {
             Tensor::from_mapped(&cpu, &file.bytes, 0, DType::U8, &[file.bytes.len()])?.evict();
         }

@@ -190,7 +190,9 @@ fn an_index_joins_its_shards() {
             json!({"metadata": {}, "weight_map": map}).to_string(),
         )
     };
-    for path in [index(json!({"a": "one", "b": "two"})), folder.path("")] {
+    let plain = index(json!({"a": "one", "b": "two"}));
+    let marked = format!("\u{feff}{}", fs::read_to_string(&plain).unwrap());
+    for path in [plain, folder.path(""), folder.write("bom.json", marked)] {
         let model = open(path).unwrap();
         assert_eq!(
             ["a", "b"].map(|name| model.load(name, &cpu()).unwrap().to_vec::<f32>().unwrap()[0]),
@@ -263,10 +265,14 @@ fn saved_tensors_have_the_formats_own_bytes() {
 
 #[cfg(unix)]
 #[test]
-fn saving_over_a_mapped_file_keeps_its_tensors_its_link_and_usual_permissions() {
+fn saving_over_a_mapped_file_keeps_its_tensors_its_link_and_its_permissions() {
+    use std::os::unix::fs::PermissionsExt;
+
     let folder = Folder::new();
     let (target, link) = (folder.write("target", sample(0)), folder.path("link"));
-    let permissions = fs::metadata(&target).unwrap().permissions();
+    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    let usual = mode(&target);
+    fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
     std::os::unix::fs::symlink(&target, &link).unwrap();
     let old = open(&link).unwrap().load("a", &cpu()).unwrap();
     save_safetensors(&link, &[("new", &old)]).unwrap();
@@ -282,6 +288,8 @@ fn saving_over_a_mapped_file_keeps_its_tensors_its_link_and_usual_permissions() 
         [7.0]
     );
     assert!(link.is_symlink());
-    assert_eq!(fs::metadata(&target).unwrap().permissions(), permissions);
+    assert_eq!(mode(&target), 0o640);
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 2);
+    save_safetensors(folder.path("new"), &[]).unwrap();
+    assert_eq!(mode(&folder.path("new")), usual);
 }

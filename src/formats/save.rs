@@ -1,0 +1,96 @@
+//! Writing safetensors files.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use safetensors::tensor::{self as header, Dtype};
+
+use super::file_error;
+use super::safetensors::{DTYPES, LENGTH_BYTES, METADATA};
+use crate::{Result, Tensor};
+
+/// Writes named tensors, from any device and with any strides, as a safetensors file.
+///
+/// A quantised tensor is written as u8, with the bytes of a row as its last axis. An existing file
+/// is replaced only once the new one is whole, so tensors that are mapped from it stay valid. It
+/// keeps its permissions.
+pub fn save_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &Tensor)]) -> Result<()> {
+    let path = path.as_ref();
+    let mut names = BTreeSet::from([METADATA]);
+    if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
+        return Err(file_error(
+            path,
+            format!("the tensor name `{name}` is taken"),
+        ));
+    }
+    let mut tensors = tensors.to_vec();
+    // The widest first, which leaves each one aligned.
+    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().align()));
+    let header = write_header(&tensors).map_err(|error| file_error(path, error))?;
+
+    let write = |mut file: &File| {
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        tensors
+            .iter()
+            .try_for_each(|(_, tensor)| match tensor.as_bytes() {
+                Ok(bytes) => file.write_all(bytes),
+                Err(_) => file.write_all(&tensor.to_bytes().map_err(io::Error::other)?),
+            })
+    };
+    replace(path, write).map_err(|error| file_error(path, error))
+}
+
+fn write_header(tensors: &[(&str, &Tensor)]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let (mut entries, mut end) = (Vec::new(), 0);
+    for &(name, tensor) in tensors {
+        let (ours, mut shape, start) = (tensor.dtype(), tensor.shape().to_vec(), end);
+        end += ours.len_bytes(&shape)?;
+        if let (Some(_), Some(last)) = (ours.quant(), shape.last_mut()) {
+            *last = ours.bytes(*last);
+        }
+        let dtype = DTYPES
+            .iter()
+            .find(|(_, dtype)| *dtype == ours)
+            .map_or(Dtype::U8, |&(theirs, _)| theirs);
+        entries.push((
+            name.to_owned(),
+            header::TensorInfo {
+                dtype,
+                shape,
+                data_offsets: (start, end),
+            },
+        ));
+    }
+    let mut json = serde_json::to_vec(&header::Metadata::new(None, entries)?)?;
+    json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
+    Ok(json)
+}
+
+/// Writes beside the file and renames. A pipe or a device must stay what it is, and is written directly.
+fn replace(path: &Path, write: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
+    let old = fs::metadata(path).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return write(&File::create(path)?);
+    }
+    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    // `make_in`, because a plain temporary file would be readable by its owner alone.
+    let staged = tempfile::Builder::new().make_in(target.parent().unwrap_or(&target), |name| {
+        File::create_new(name)
+    })?;
+    if let Some(old) = &old {
+        // Before any data is in it. A file system without permissions refuses, and has none to keep.
+        let _ = staged.as_file().set_permissions(old.permissions());
+    }
+    write(staged.as_file())?;
+    if old.is_some() {
+        // The name could otherwise reach the disk before the data, and a crash lose both versions.
+        staged.as_file().sync_data()?;
+    }
+    staged
+        .persist(&target)
+        .map(drop)
+        .map_err(|failure| failure.error)
+}
