@@ -1,15 +1,11 @@
 //! safetensors: a length, a JSON header, then the tensors end to end.
-//!
-//! The `safetensors` crate gives the header's types. Its checks of a whole file do not say which
-//! tensor or field is wrong, so those are made here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
-use safetensors::tensor::Dtype;
-use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use super::mapped::Mapped;
 use super::{TensorInfo, Tensors, file_error};
@@ -20,14 +16,14 @@ const MAX_HEADER_BYTES: usize = 100_000_000;
 pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 pub(super) const METADATA: &str = "__metadata__";
 
-pub(super) const DTYPES: [(Dtype, DType); 7] = [
-    (Dtype::F32, DType::F32),
-    (Dtype::F16, DType::F16),
-    (Dtype::BF16, DType::BF16),
-    (Dtype::I32, DType::I32),
-    (Dtype::I64, DType::I64),
-    (Dtype::U8, DType::U8),
-    (Dtype::BOOL, DType::Bool),
+pub(super) const DTYPES: [(&str, DType); 7] = [
+    ("F32", DType::F32),
+    ("F16", DType::F16),
+    ("BF16", DType::BF16),
+    ("I32", DType::I32),
+    ("I64", DType::I64),
+    ("U8", DType::U8),
+    ("BOOL", DType::Bool),
 ];
 
 /// A safetensors file, or all the shards that an index lists. It dereferences to its [`Tensors`].
@@ -75,7 +71,7 @@ impl SafeTensors {
         }
 
         let shard_of = read_index(&file)?;
-        for shard in shard_of.values().collect::<BTreeSet<_>>() {
+        for shard in shards_in(&shard_of) {
             tensors.extend(read_header(&open(&path.with_file_name(shard))?)?)?;
         }
         match shard_of.iter().find(|(name, _)| !tensors.contains(name)) {
@@ -93,7 +89,7 @@ impl SafeTensors {
     pub unsafe fn shards(index: impl AsRef<Path>) -> Result<BTreeSet<String>> {
         // SAFETY: the mapping ends with this call.
         let file = unsafe { Mapped::open(index.as_ref()) }?;
-        Ok(read_index(&file)?.into_values().collect())
+        Ok(shards_in(&read_index(&file)?))
     }
 }
 
@@ -105,35 +101,42 @@ impl Deref for SafeTensors {
     }
 }
 
-/// The members of a JSON object, unparsed.
-fn members<'a>(
-    file: &Mapped,
-    what: &str,
-    json: &'a [u8],
-) -> Result<BTreeMap<String, &'a RawValue>> {
-    serde_json::from_slice(json)
-        .map_err(|error| file.error(format!("the {what} is not a JSON object: {error}")))
+fn object(file: &Mapped, what: &str, json: &[u8]) -> Result<Map<String, Value>> {
+    match serde_json::from_slice(json) {
+        Ok(Value::Object(members)) => Ok(members),
+        Ok(_) => Err(file.error(format!("the {what} is not a JSON object"))),
+        Err(error) => Err(file.error(format!("the {what} is not JSON: {error}"))),
+    }
 }
 
-/// The shard of each tensor.
-fn read_index(file: &Mapped) -> Result<BTreeMap<String, String>> {
+/// Each tensor's name, and its shard.
+fn read_index(file: &Mapped) -> Result<Vec<(String, String)>> {
     // Windows editors start a file with a byte-order mark.
     let json = file.bytes.strip_prefix("\u{feff}".as_bytes());
-    let map = members(file, "index", json.unwrap_or(&file.bytes))?.remove("weight_map");
-    let map = map.ok_or_else(|| file.error("the index has no `weight_map`"))?;
-    let map: BTreeMap<String, String> = serde_json::from_str(map.get())
-        .map_err(|error| file.error(format!("`weight_map`: {error}")))?;
-    let escapes = |shard| {
-        !Path::new(shard)
-            .components()
-            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    let mut index = object(file, "index", json.unwrap_or(&file.bytes))?;
+    let Some(Value::Object(map)) = index.remove("weight_map") else {
+        return Err(file.error("the index has no `weight_map` object"));
     };
-    match map.values().find(|&shard| escapes(shard)) {
-        Some(shard) => Err(file.error(format!(
-            "`weight_map` names {shard}, which is outside the index's folder"
-        ))),
-        None => Ok(map),
+    let stays = |part: Component<'_>| matches!(part, Component::Normal(_) | Component::CurDir);
+    let mut shard_of = Vec::new();
+    for (name, shard) in map {
+        let Some(inside) = shard
+            .as_str()
+            .filter(|path| Path::new(path).components().all(stays))
+        else {
+            return Err(file.error(format!(
+                "`weight_map` puts `{name}` in {shard}, which is no file within the index's folder"
+            )));
+        };
+        shard_of.push((name, inside.to_owned()));
     }
+    Ok(shard_of)
+}
+
+fn shards_in(shard_of: &[(String, String)]) -> BTreeSet<String> {
+    let mut shards = BTreeSet::new();
+    shards.extend(shard_of.iter().map(|(_, shard)| shard.clone()));
+    shards
 }
 
 fn read_header(file: &Arc<Mapped>) -> Result<Vec<(String, TensorInfo)>> {
@@ -161,19 +164,15 @@ fn read_header(file: &Arc<Mapped>) -> Result<Vec<(String, TensorInfo)>> {
         )));
     }
 
-    let entries = members(file, "header", json)?
-        .into_iter()
-        .filter(|(name, _)| name != METADATA);
-    let tensors = entries.map(
-        |(name, json)| match read_entry(file, json, file_len - data.len()) {
-            Ok(info) => Ok((name, info)),
-            Err(problem) => Err(file.error(format!("tensor `{name}`: {problem}"))),
-        },
-    );
-    let tensors = tensors.collect::<Result<Vec<_>>>()?;
-    let covered = tensors
-        .iter()
-        .fold(0usize, |sum, (_, info)| sum.saturating_add(info.len_bytes));
+    let (mut tensors, mut covered) = (Vec::new(), 0usize);
+    for (name, entry) in object(file, "header", json)? {
+        if name != METADATA {
+            let info = read_entry(file, &entry, file_len - data.len())
+                .map_err(|problem| file.error(format!("tensor `{name}`: {problem}")))?;
+            covered = covered.saturating_add(info.len_bytes);
+            tensors.push((name, info));
+        }
+    }
     if covered < data.len() {
         let problem = format!(
             "the `data_offsets` cover {covered} bytes, but {} follow the header",
@@ -184,45 +183,37 @@ fn read_header(file: &Arc<Mapped>) -> Result<Vec<(String, TensorInfo)>> {
     Ok(tensors)
 }
 
-fn read_entry(
-    file: &Arc<Mapped>,
-    json: &RawValue,
-    data_start: usize,
-) -> Result<TensorInfo, String> {
-    fn field<'a, T>(
-        fields: &BTreeMap<String, &'a RawValue>,
-        name: &str,
-        parse: fn(&'a str) -> serde_json::Result<T>,
-    ) -> Result<T, String> {
-        let json = fields
-            .get(name)
-            .ok_or_else(|| format!("`{name}` is missing"))?;
-        parse(json.get()).map_err(|error| format!("`{name}`: {error}"))
-    }
-    let fields = serde_json::from_str(json.get()).map_err(|error| error.to_string())?;
-    let dtype: Dtype = field(&fields, "dtype", serde_json::from_str)?;
-    let shape: Vec<usize> = field(&fields, "shape", serde_json::from_str)?;
-    let (start, end): (usize, usize) = field(&fields, "data_offsets", serde_json::from_str)?;
+fn read_entry(file: &Arc<Mapped>, entry: &Value, data_start: usize) -> Result<TensorInfo, String> {
+    let sizes = |field: &str| {
+        let size = |value: &Value| usize::try_from(value.as_u64()?).ok();
+        let sizes = entry[field]
+            .as_array()
+            .and_then(|list| list.iter().map(size).collect());
+        sizes.ok_or_else(|| format!("`{field}` is missing, or is not a list of sizes"))
+    };
+    let name = entry["dtype"].as_str().ok_or("`dtype` is missing")?;
+    let (shape, offsets): (Vec<usize>, _) = (sizes("shape")?, sizes("data_offsets")?);
+    let (start, len_bytes) = match offsets[..] {
+        [start, end] if start <= end => (start, end - start),
+        _ => return Err(format!("`data_offsets` are {offsets:?}, which is no range")),
+    };
 
-    let bits = shape
-        .iter()
-        .try_fold(dtype.bitsize(), |bits, &len| bits.checked_mul(len));
-    let len_bytes = bits
-        .ok_or_else(|| format!("`shape` {shape:?} passes the address space"))?
-        .div_ceil(8);
-    if end.checked_sub(start) != Some(len_bytes) {
-        return Err(format!(
-            "{dtype} of `shape` {shape:?} takes {len_bytes} bytes, but `data_offsets` are [{start}, {end}]"
-        ));
+    // A type that this crate lacks is never read, so its length does not matter.
+    let known = DTYPES.iter().find(|(theirs, _)| *theirs == name);
+    if let Some((_, dtype)) = known {
+        let needed = shape
+            .iter()
+            .try_fold(dtype.block_bytes(), |bytes, &len| bytes.checked_mul(len))
+            .ok_or_else(|| format!("`shape` {shape:?} passes the address space"))?;
+        if needed != len_bytes {
+            return Err(format!(
+                "{name} of `shape` {shape:?} takes {needed} bytes, but `data_offsets` are {offsets:?}"
+            ));
+        }
     }
-    let ours = DTYPES
-        .iter()
-        .find(|(theirs, _)| *theirs == dtype)
-        .map(|&(_, ours)| ours);
-    let dtype = ours.ok_or_else(|| dtype.to_string());
     Ok(TensorInfo {
         file: file.clone(),
-        dtype,
+        dtype: known.map(|&(_, dtype)| dtype).ok_or_else(|| name.into()),
         shape,
         offset_bytes: data_start.saturating_add(start),
         len_bytes,

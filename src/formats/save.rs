@@ -5,10 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use safetensors::tensor::{self as header, Dtype};
+use serde_json::Value;
 
 use super::file_error;
 use super::safetensors::{DTYPES, LENGTH_BYTES, METADATA};
+use crate::loader::joined;
 use crate::{Result, Tensor};
 
 /// Writes named tensors, from any device and with any strides, as a safetensors file.
@@ -17,17 +18,29 @@ use crate::{Result, Tensor};
 /// is replaced only once the new one is whole, so tensors that are mapped from it stay valid. It
 /// keeps its permissions.
 pub fn save_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &Tensor)]) -> Result<()> {
-    let path = path.as_ref();
-    let mut names = BTreeSet::from([METADATA]);
-    if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
+    save(path.as_ref(), tensors)
+}
+
+fn save(path: &Path, given: &[(&str, &Tensor)]) -> Result<()> {
+    let mut names = BTreeSet::new();
+    if let Some((name, _)) = given
+        .iter()
+        .find(|(name, _)| *name == METADATA || !names.insert(name.to_string()))
+    {
         return Err(file_error(
             path,
             format!("the tensor name `{name}` is taken"),
         ));
     }
-    let mut tensors = tensors.to_vec();
     // The widest first, which leaves each one aligned.
-    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().align()));
+    let mut tensors = Vec::new();
+    for align in [8, 4, 2, 1] {
+        tensors.extend(
+            given
+                .iter()
+                .filter(|(_, tensor)| tensor.dtype().align() == align),
+        );
+    }
     let header = write_header(&tensors).map_err(|error| file_error(path, error))?;
 
     let write = |mut file: &File| {
@@ -43,28 +56,23 @@ pub fn save_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &Tensor)]) -> 
     replace(path, write).map_err(|error| file_error(path, error))
 }
 
-fn write_header(tensors: &[(&str, &Tensor)]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
-    let (mut entries, mut end) = (Vec::new(), 0);
+fn write_header(tensors: &[(&str, &Tensor)]) -> Result<Vec<u8>> {
+    let (mut entries, mut end) = (Vec::new(), 0usize);
     for &(name, tensor) in tensors {
         let (ours, mut shape, start) = (tensor.dtype(), tensor.shape().to_vec(), end);
-        end += ours.len_bytes(&shape)?;
+        end = end.saturating_add(ours.len_bytes(&shape)?);
         if let (Some(_), Some(last)) = (ours.quant(), shape.last_mut()) {
             *last = ours.bytes(*last);
         }
-        let dtype = DTYPES
-            .iter()
-            .find(|(_, dtype)| *dtype == ours)
-            .map_or(Dtype::U8, |&(theirs, _)| theirs);
-        entries.push((
-            name.to_owned(),
-            header::TensorInfo {
-                dtype,
-                shape,
-                data_offsets: (start, end),
-            },
+        let known = DTYPES.iter().find(|(_, dtype)| *dtype == ours);
+        entries.push(format!(
+            r#"{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{start},{end}]}}"#,
+            Value::from(name),
+            known.map_or("U8", |&(theirs, _)| theirs),
+            joined(shape, ","),
         ));
     }
-    let mut json = serde_json::to_vec(&header::Metadata::new(None, entries)?)?;
+    let mut json = format!("{{{}}}", joined(entries, ",")).into_bytes();
     json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
     Ok(json)
 }

@@ -16,7 +16,7 @@ pub struct TensorInfo {
     pub(super) dtype: Result<DType, String>,
     pub(super) shape: Vec<usize>,
     pub(super) offset_bytes: usize,
-    /// Zero where the type, and so the size, is unknown.
+    /// Zero for a GGUF type that this crate lacks.
     pub(super) len_bytes: usize,
 }
 
@@ -53,7 +53,7 @@ impl Tensors {
     pub(super) fn extend(&mut self, mut tensors: Vec<(String, TensorInfo)>) -> Result<()> {
         self.files
             .extend(tensors.first().map(|(_, info)| info.file.clone()));
-        tensors.sort_by_key(|(_, info)| (info.offset_bytes, info.len_bytes));
+        tensors.sort_unstable_by_key(|(_, info)| (info.offset_bytes, info.len_bytes));
         let (mut previous, mut previous_end) = (String::new(), 0);
         for (name, info) in tensors {
             let (file, start) = (info.file.clone(), info.offset_bytes);

@@ -119,6 +119,7 @@ fn every_type_of_value_is_read() {
         (4, ones(4), Value::Unsigned(0xffff_ffff)),
         (5, ones(4), Value::Signed(-1)),
         (6, floats(&[1.5]), Value::Float(1.5)),
+        (7, vec![0], Value::Bool(false)),
         (7, vec![1], Value::Bool(true)),
         (8, string("text"), Value::String(b"text")),
         (10, ones(8), Value::Unsigned(u64::MAX)),
@@ -243,6 +244,11 @@ fn an_absurd_file_names_its_field() {
         (
             with_keys(&[key("k", 9, &deep)]),
             "key `k`: arrays are nested",
+        ),
+        (with_keys(&[key("", 0, &[0])]), "the name is empty"),
+        (
+            with_keys(&[key(&"k".repeat(1 << 16), 0, &[0])]),
+            "the name length 65536 passes",
         ),
         (
             with_keys(&[key("k", 13, &[0])]),

@@ -113,13 +113,10 @@ fn a_bad_header_names_its_field() {
             json!({"w": entry("F32", &[1], 0, 4)}),
             "the `data_offsets` cover 4 bytes, but 8 follow",
         ),
-        (
-            json!({"w": entry("F128", &[1], 0, 8)}),
-            "tensor `w`: `dtype`: unknown variant `F128`",
-        ),
+        (json!({"w": [0, 8]}), "tensor `w`: `dtype` is missing"),
         (
             json!({"w": {"dtype": "F32", "shape": [-2], "data_offsets": [0, 8]}}),
-            "tensor `w`: `shape`: invalid value",
+            "tensor `w`: `shape` is missing, or is not a list of sizes",
         ),
         (
             json!({"w": {"dtype": "F32", "shape": [2]}}),
@@ -135,6 +132,10 @@ fn a_bad_header_names_its_field() {
         open(folder.write("bad", [0xff; 16])),
         "the header length 18446744073709551615 passes the file's 16 bytes",
     );
+    let long = folder.write("long", 100_000_001u64.to_le_bytes());
+    let sparse = fs::File::options().write(true).open(&long).unwrap();
+    sparse.set_len(1 << 27).unwrap();
+    assert_refused(open(long), "passes the limit of 100000000 bytes");
 }
 
 #[test]
@@ -213,9 +214,9 @@ fn an_index_joins_its_shards() {
     );
     assert_refused(
         open(index(json!({"a": "../one"}))),
-        "outside the index's folder",
+        "no file within the index's folder",
     );
-    assert_refused(open(index(json!(null))), "`weight_map`: invalid type");
+    assert_refused(open(index(json!(null))), "no `weight_map` object");
 }
 
 #[test]
@@ -292,4 +293,60 @@ fn saving_over_a_mapped_file_keeps_its_tensors_its_link_and_its_permissions() {
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 2);
     save_safetensors(folder.path("new"), &[]).unwrap();
     assert_eq!(mode(&folder.path("new")), usual);
+}
+
+#[cfg(unix)]
+#[test]
+fn saving_to_a_pipe_writes_through_it() {
+    let (folder, mut command) = (Folder::new(), std::process::Command::new("mkfifo"));
+    let pipe = folder.path("pipe");
+    assert!(command.arg(&pipe).status().unwrap().success());
+    let mut ends = fs::File::options()
+        .read(true)
+        .write(true)
+        .open(&pipe)
+        .unwrap();
+    save_safetensors(&pipe, &[]).unwrap();
+    assert!(!pipe.is_file());
+    let mut bytes = [0; 16];
+    std::io::Read::read_exact(&mut ends, &mut bytes).unwrap();
+    assert_eq!(&bytes, b"\x08\0\0\0\0\0\0\0{}      ");
+}
+
+#[test]
+fn hugging_faces_crate_agrees_on_every_type_both_ways() {
+    use ::safetensors::Dtype as Theirs;
+
+    let (folder, name) = (Folder::new(), "a \"quoted\"\\\nnamé");
+    for (ours, theirs) in [
+        (DType::F32, Theirs::F32),
+        (DType::F16, Theirs::F16),
+        (DType::BF16, Theirs::BF16),
+        (DType::I32, Theirs::I32),
+        (DType::I64, Theirs::I64),
+        (DType::U8, Theirs::U8),
+        (DType::Bool, Theirs::BOOL),
+    ] {
+        let bytes = Vec::from_iter(0..6 * ours.block_bytes() as u8);
+        let tensor = Tensor::from_bytes(&cpu(), ours, &[2, 3], &bytes).unwrap();
+        let odd = Tensor::from_slice(&cpu(), &[9u8], &[]).unwrap();
+        save_safetensors(folder.path("ours"), &[("odd", &odd), (name, &tensor)]).unwrap();
+        let saved = fs::read(folder.path("ours")).unwrap();
+        let read = ::safetensors::SafeTensors::deserialize(&saved).unwrap();
+        let view = read.tensor(name).unwrap();
+        assert_eq!(
+            (view.dtype(), view.shape(), view.data()),
+            (theirs, &[2, 3][..], &*bytes)
+        );
+
+        let written = ::safetensors::serialize(read.tensors(), None).unwrap();
+        let back = open(folder.write("theirs", written))
+            .unwrap()
+            .load(name, &cpu())
+            .unwrap();
+        assert_eq!(
+            (back.dtype(), back.shape(), back.as_bytes().unwrap()),
+            (ours, &[2, 3][..], &*bytes)
+        );
+    }
 }
