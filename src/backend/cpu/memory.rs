@@ -10,6 +10,9 @@ use memmap2::MmapMut;
 use crate::backend::DeviceId;
 use crate::{Error, Result};
 
+/// For a memory checker, which sees an overrun only past the end of an allocation: each block comes
+/// from the allocator with no byte to spare, and none is reused.
+const EXACT: bool = cfg!(dlkern_exact_memory);
 const LINE: usize = 64;
 /// From this size the system allocator would map fresh pages for each request, and faulting them
 /// in takes longer than most ops.
@@ -41,8 +44,7 @@ unsafe impl Sync for Block {}
 impl Block {
     #[inline]
     pub(super) fn new(len_bytes: usize, zeroed: bool) -> Result<Self> {
-        let block = if len_bytes < MAPPED_FROM {
-            let layout = small_layout(len_bytes);
+        let block = if let Some(layout) = heap_layout(len_bytes) {
             // SAFETY: the layout's size is not zero.
             let base = unsafe {
                 if zeroed {
@@ -83,17 +85,24 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         match self.mapping.take() {
-            // SAFETY: `new` allocated this pointer with this layout.
-            None => unsafe { alloc::dealloc(self.base.as_ptr(), small_layout(self.len_bytes)) },
+            None => {
+                let layout = heap_layout(self.len_bytes).expect("it was not mapped");
+                // SAFETY: `new` allocated this pointer with this layout.
+                unsafe { alloc::dealloc(self.base.as_ptr(), layout) }
+            }
             Some(mapping) => recycle(mapping),
         }
     }
 }
 
-/// With room to align by hand, which is several times faster than asking the allocator to.
+/// What to ask the allocator for, or `None` for a block that is mapped.
 #[inline]
-fn small_layout(len_bytes: usize) -> Layout {
-    Layout::array::<u8>(len_bytes + LINE).expect("a small size")
+fn heap_layout(len_bytes: usize) -> Option<Layout> {
+    if EXACT {
+        return Layout::from_size_align(len_bytes.max(1), LINE).ok();
+    }
+    // With room to align by hand, which is several times faster than asking the allocator to.
+    (len_bytes < MAPPED_FROM).then(|| Layout::array::<u8>(len_bytes + LINE).expect("a small size"))
 }
 
 fn map(len_bytes: usize, zeroed: bool) -> Option<MmapMut> {
@@ -152,6 +161,7 @@ impl Scratch {
             .flatten();
         match spare.filter(|block| block.len_bytes >= len_bytes) {
             Some(block) => Ok(Self(Some(block))),
+            None if EXACT => Ok(Self(Some(Block::new(len_bytes, false)?))),
             None => Ok(Self(Some(Block::new(len_bytes.max(MAPPED_FROM), false)?))),
         }
     }
@@ -176,7 +186,11 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Some(block) = self.0.take().filter(|block| block.len_bytes <= Self::KEPT) {
+        if let Some(block) = self
+            .0
+            .take()
+            .filter(|block| !EXACT && block.len_bytes <= Self::KEPT)
+        {
             // In a thread that is ending, the block is simply freed.
             let _ = SPARE.try_with(|spare| spare.borrow_mut().push(block));
         }
