@@ -36,6 +36,9 @@ mod data;
 mod device;
 #[cfg(feature = "cpu")]
 mod error;
+#[cfg(feature = "cpu")]
+#[allow(unsafe_code)]
+mod exchange;
 #[cfg(feature = "formats")]
 #[allow(unsafe_code)]
 pub mod formats;
@@ -60,8 +63,15 @@ pub use {
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub use {
     backend::gpu::Grid,
-    ops::module::{Argument, Function, Module, Param},
+    ops::Argument,
+    ops::module::{Function, Module, Param},
 };
+
+#[cfg(feature = "dlpack")]
+#[doc(no_inline)]
+pub use dlpark;
+#[cfg(feature = "rayon")]
+pub use exchange::Rayon;
 
 #[cfg(all(doctest, feature = "cpu"))]
 #[doc = include_str!("../README.md")]

@@ -63,6 +63,8 @@ pub(crate) enum Owner {
     Host(cpu::Block),
     /// A read-only file.
     Mapped(std::sync::Arc<memmap2::Mmap>),
+    /// Memory that a host has lent for reading.
+    ReadOnly(Box<dyn Send + Sync>),
     Other(Box<dyn Send + Sync>),
 }
 

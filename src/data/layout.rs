@@ -131,6 +131,25 @@ impl Layout {
         })
     }
 
+    /// The layout of another library's array, whose strides are signed.
+    #[cfg(any(feature = "dlpack", feature = "ndarray"))]
+    pub(crate) fn signed(shape: &[usize], strides: &[isize]) -> Result<Self> {
+        let dense = Self::contiguous(shape)?;
+        if dense.is_empty() {
+            return Ok(dense);
+        }
+        let mut unsigned = dense.strides;
+        for ((to, &stride), &len) in unsigned.iter_mut().zip(strides).zip(shape) {
+            if stride < 0 && len > 1 {
+                let problem =
+                    format!("strides {strides:?} run backwards; make the array contiguous first");
+                return Err(Error::shape("view", problem));
+            }
+            *to = stride.unsigned_abs();
+        }
+        Self::strided(shape, &unsigned, 0)
+    }
+
     /// The length of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {

@@ -29,19 +29,56 @@ pub(super) struct Hold {
     orphan: OnceLock<Owner>,
 }
 
-/// An operand, with the buffer that it lies in unless it is the caller's own memory.
+/// Whose memory an operand is.
+#[derive(Clone, Copy)]
+pub(crate) enum Home<'a> {
+    Buffer(&'a Buffer),
+    /// The caller's own, on this device.
+    Lent(&'a DeviceId),
+}
+
+/// An operand, and where it lies.
 #[derive(Clone, Copy)]
 pub(crate) struct Arg<'a> {
     pub operand: Operand,
-    pub buffer: Option<&'a Buffer>,
+    pub home: Home<'a>,
     /// Set only where the memory is borrowed exclusively for `'a`.
     pub writable: bool,
 }
 
-impl Arg<'_> {
+impl<'a> Arg<'a> {
     #[inline]
     pub fn device(&self) -> DeviceId {
-        self.buffer.map_or(DeviceId::Cpu, |buffer| buffer.device)
+        match self.home {
+            Home::Buffer(buffer) => buffer.device,
+            Home::Lent(device) => *device,
+        }
+    }
+
+    #[inline]
+    pub(super) fn buffer(&self) -> Option<&'a Buffer> {
+        match self.home {
+            Home::Buffer(buffer) => Some(buffer),
+            Home::Lent(_) => None,
+        }
+    }
+
+    /// Checks that Rust references to this memory, unique if it is writable, cannot race with a replay.
+    pub fn check_lendable(&self) -> Result<()> {
+        if self.device() != DeviceId::Cpu {
+            return Err(Error::Access(
+                "a GPU tensor is not host memory; copy it with `to_vec`",
+            ));
+        }
+        match self.buffer().and_then(Buffer::held) {
+            Some(_) if self.writable => Err(Error::Access(
+                "a replay may use this tensor at any time; fill it with `write`",
+            )),
+            Some(hold) if hold.written_by_graph.load(Ordering::Relaxed) => Err(Error::Access(
+                "a replay may write this tensor at any time; copy it with `to_vec`",
+            )),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -68,7 +105,12 @@ impl Buffer {
         }
     }
 
-    /// The file behind this buffer, which is then read-only.
+    #[inline]
+    pub fn is_read_only(&self) -> bool {
+        matches!(self.owner, Some(Owner::Mapped(_) | Owner::ReadOnly(_)))
+    }
+
+    /// The file behind this buffer.
     #[inline]
     pub fn mapping(&self) -> Option<&memmap2::Mmap> {
         match &self.owner {
@@ -91,21 +133,6 @@ impl Buffer {
         // Pairs with the release in the last graph's drop, which follows its last replay.
         std::sync::atomic::fence(Ordering::Acquire);
         None
-    }
-
-    /// Checks that a slice of this memory cannot race with a replay.
-    pub fn check_lendable(&self) -> Result<()> {
-        if self.device != DeviceId::Cpu {
-            return Err(Error::Access(
-                "a GPU tensor is not host memory; copy it with `to_vec`",
-            ));
-        }
-        match self.held() {
-            Some(hold) if hold.written_by_graph.load(Ordering::Relaxed) => Err(Error::Access(
-                "a replay may write this tensor at any time; copy it with `to_vec`",
-            )),
-            _ => Ok(()),
-        }
     }
 }
 

@@ -44,7 +44,10 @@ impl Graph {
         self.device.refuse_in_capture("replaying a graph")?;
         let claims = self.holds.iter().map(|(hold, write)| (&**hold, *write));
         with_claims(claims, || match &self.native {
-            Some(replay) => replay(),
+            Some(replay) => {
+                let _backend = self.device.backend();
+                replay()
+            }
             None => self.enqueue(),
         })
     }
@@ -72,7 +75,7 @@ impl Device {
     /// [`Tensor::write`](crate::Tensor::write), and read the tensors that `record` returned. Shapes
     /// are fixed, so give a [`Position`](crate::ops::Position) as a tensor.
     ///
-    /// Reading or writing a tensor from the host, and ops on borrowed slices, are errors within
+    /// Reading or writing a tensor from the host, and ops on borrowed memory, are errors within
     /// `record`. Making a tensor is not, and happens once.
     ///
     /// ```
@@ -129,6 +132,20 @@ impl Device {
         }
     }
 
+    #[inline]
+    pub(crate) fn check_holds(&self, op: &'static str, arg: &Arg<'_>) -> Result<()> {
+        let (found, expected) = (arg.device(), self.id());
+        if found == expected {
+            Ok(())
+        } else {
+            Err(Error::Device {
+                op,
+                found,
+                expected,
+            })
+        }
+    }
+
     /// Runs `work` now, or records it if this thread is capturing.
     ///
     /// Whenever `work` runs, its operands are alive and on this device, and no replay races with it.
@@ -139,18 +156,8 @@ impl Device {
         args: &[Option<&Arg<'_>>],
         work: impl Fn(&dyn Backend, Args<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        let expected = self.id();
-        if let Some(found) = args
-            .iter()
-            .flatten()
-            .map(|arg| arg.device())
-            .find(|&id| id != expected)
-        {
-            return Err(Error::Device {
-                op,
-                found,
-                expected,
-            });
+        for arg in args.iter().flatten() {
+            self.check_holds(op, arg)?;
         }
         if self.is_capturing() {
             return self.record(args, Box::new(work));
@@ -158,7 +165,7 @@ impl Device {
         exclusive(args, || {
             gathered(
                 args.iter().map(|arg| arg.map(|arg| &arg.operand)),
-                |operands| work(self.backend(), Args(operands)),
+                |operands| work(&*self.backend(), Args(operands)),
             )
         })
     }
@@ -173,8 +180,8 @@ impl Device {
         RECORDING.with_borrow_mut(|recording| {
             for arg in args.iter().flatten() {
                 let hold = arg
-                    .buffer
-                    .ok_or(Error::Capture("an op on a borrowed slice"))?
+                    .buffer()
+                    .ok_or(Error::Capture("an op on borrowed memory"))?
                     .share();
                 hold.written_by_graph
                     .fetch_or(arg.writable, Ordering::Relaxed);
@@ -185,7 +192,7 @@ impl Device {
             let device = self.clone();
             recording.steps.push(Box::new(move || {
                 gathered(operands.iter().map(Option::as_ref), |operands| {
-                    work(device.backend(), Args(operands))
+                    work(&*device.backend(), Args(operands))
                 })
             }));
             Ok(())
@@ -204,7 +211,7 @@ impl Arg<'_> {
 #[inline]
 fn exclusive<T>(args: &[Option<&Arg<'_>>], work: impl FnOnce() -> Result<T>) -> Result<T> {
     fn hold<'a>(arg: &Option<&Arg<'a>>) -> Option<(&'a Hold, bool)> {
-        Some(((*arg)?.buffer?.held()?, (*arg)?.writable))
+        Some(((*arg)?.buffer()?.held()?, (*arg)?.writable))
     }
     if args.iter().all(|arg| hold(arg).is_none()) {
         return work();

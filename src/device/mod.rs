@@ -3,22 +3,24 @@
 mod buffer;
 mod capture;
 mod cpu;
-
 mod select;
 #[cfg(feature = "cuda")]
 mod stream;
 
 use std::ffi::OsStr;
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
-pub(crate) use buffer::{Arg, Buffer};
+pub(crate) use buffer::{Arg, Buffer, Home};
 pub use capture::Graph;
 pub use cpu::CpuOptions;
 
 #[cfg(feature = "cuda")]
 pub use {crate::backend::cuda::CudaEvent, stream::CudaStream};
 
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::{Diversion, HostStream};
 use crate::backend::{Args, Backend, DeviceId, Kernel};
 use crate::data::{Op, Route};
 use crate::table::KernelLibrary;
@@ -45,10 +47,29 @@ pub struct Device {
     pub(crate) rules: Rules,
 }
 
+#[derive(Clone)]
 struct Shared {
     id: DeviceId,
     backend: Arc<dyn Backend>,
-    kernels: Option<KernelLibrary>,
+    kernels: Option<Arc<KernelLibrary>>,
+    #[cfg(feature = "cuda")]
+    stream: Option<Arc<HostStream>>,
+}
+
+/// A handle's back end. While this lives, the thread's work goes to that handle's stream.
+pub(crate) struct Entered<'a> {
+    backend: &'a dyn Backend,
+    #[cfg(feature = "cuda")]
+    _stream: Option<Diversion>,
+}
+
+impl Deref for Entered<'_> {
+    type Target = dyn Backend;
+
+    #[inline]
+    fn deref(&self) -> &dyn Backend {
+        self.backend
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,6 +94,8 @@ impl Device {
             id: backend.id(),
             backend,
             kernels: None,
+            #[cfg(feature = "cuda")]
+            stream: None,
         });
         let disabled = setting("DLKERN_DISABLE", |list| {
             let names = list.split(',').filter(|name| !name.trim().is_empty());
@@ -85,6 +108,7 @@ impl Device {
             shared,
             rules: Rules::default(),
         };
+        log::debug!("opened {device}: {}", device.description());
         Ok(device.disable(&disabled.unwrap_or_else(Vec::new)))
     }
 
@@ -127,22 +151,17 @@ impl Device {
             }
         };
         // SAFETY: the caller vouches for the library.
-        let kernels = Some(unsafe { KernelLibrary::open(library.as_ref(), kind) }?);
-        let shared = Shared {
-            id: self.id(),
-            backend: self.shared.backend.clone(),
-            kernels,
-        };
-        Ok(Self {
-            shared: Arc::new(shared),
-            rules: self.rules,
-        })
+        let kernels = unsafe { KernelLibrary::open(library.as_ref(), kind) }?;
+        Ok(self.with_shared(Shared {
+            kernels: Some(Arc::new(kernels)),
+            ..Shared::clone(&self.shared)
+        }))
     }
 
     /// The attached kernel library, which can say what it supports.
     #[inline]
     pub fn kernels(&self) -> Option<&KernelLibrary> {
-        self.shared.kernels.as_ref()
+        self.shared.kernels.as_deref()
     }
 
     /// A handle whose ops take `route` or fail. `None` lifts the requirement.
@@ -184,14 +203,39 @@ impl Device {
         }
     }
 
+    fn with_shared(&self, shared: Shared) -> Self {
+        Self {
+            shared: Arc::new(shared),
+            rules: self.rules,
+        }
+    }
+
     #[inline]
-    pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.shared.backend
+    pub(crate) fn backend(&self) -> Entered<'_> {
+        Entered {
+            backend: &*self.shared.backend,
+            #[cfg(feature = "cuda")]
+            _stream: self.shared.stream.as_deref().map(HostStream::enter),
+        }
+    }
+
+    /// Puts what this handle's stream holds now before all later ops, and the stream after earlier ones.
+    pub(crate) fn join(&self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(stream) = self.cuda_stream() {
+            return stream.join();
+        }
+        Ok(())
+    }
+
+    /// Where memory lies that a caller lends to this device.
+    pub(crate) fn lent(&self) -> Home<'_> {
+        Home::Lent(&self.shared.id)
     }
 
     /// The back end, if it is a `B`.
     pub(crate) fn backend_as<B: Backend>(&self) -> Option<&B> {
-        (self.backend() as &dyn std::any::Any).downcast_ref()
+        (&*self.shared.backend as &dyn std::any::Any).downcast_ref()
     }
 
     #[cfg(any(feature = "cuda", feature = "opencl"))]

@@ -37,7 +37,10 @@ impl Device {
         for api in Api::ALL.into_iter().filter(tries) {
             let first = built_with(api).and_then(|()| driver::gpus_of(api));
             match first.and_then(first_that_opens) {
-                Ok(info) => return open_gpu(info),
+                Ok(info) => {
+                    log::info!("using {api}:{}, {}", info.index, info.name);
+                    return open_gpu(info);
+                }
                 Err(why) => backends.push(why),
             }
         }

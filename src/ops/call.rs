@@ -54,7 +54,20 @@ impl<'a> Call<'a> {
     #[inline]
     fn ran(&mut self, route: Route, result: Result<()>) -> Result<&mut Self> {
         (self.dispatch.route, self.done) = (route, true);
+        if log::max_level() >= log::Level::Debug {
+            self.report();
+        }
         result.map(|()| self)
+    }
+
+    /// A route that came after another is news; the first choice is routine.
+    #[cold]
+    fn report(&self) {
+        let level = match self.dispatch.skipped().next() {
+            Some(_) => log::Level::Debug,
+            None => log::Level::Trace,
+        };
+        log::log!(target: "dlkern::route", level, "{}: {}", self.device, self.dispatch);
     }
 
     /// Offers a launcher of the attached library. `views` are its pointers, in its own order.
@@ -86,7 +99,6 @@ impl<'a> Call<'a> {
                 })
             }
             Err(why) => {
-                log::debug!("{op} passes over {}: {why}", library.path().display());
                 self.skip(Route::Library, why);
                 Ok(self)
             }

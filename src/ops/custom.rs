@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::argument::{Argument, Given};
 use crate::data::DType;
 use crate::device::Device;
 use crate::loader::{Element, Function, MAX_ARGUMENTS, Stream, Type, Value};
-use crate::tensor::{Tensor, View, ViewMut};
+
 use crate::{Error, Result};
 
 const OP: &str = "custom kernel";
@@ -35,43 +36,6 @@ struct Prepared {
     name: String,
     function: Function,
     parameters: Vec<Type>,
-}
-
-/// An argument of a [`CustomKernel`]. Make one with `into()`, from a number, a `&Tensor`, a
-/// [`View`], or a [`ViewMut`] for what the kernel writes.
-#[derive(Debug)]
-pub struct Argument<'a>(Given<'a>);
-
-#[derive(Debug)]
-enum Given<'a> {
-    Integer(i128),
-    Float(f64),
-    Tensor(View<'a>),
-    Null,
-}
-
-impl Argument<'_> {
-    /// A null pointer, for an operand that the kernel lets you leave out.
-    pub const NULL: Self = Self(Given::Null);
-}
-
-macro_rules! arguments_from {
-    ($($($source:ty),+ => |$value:ident| $given:expr;)*) => {$($(
-        impl<'a> From<$source> for Argument<'a> {
-            fn from($value: $source) -> Self {
-                Self($given)
-            }
-        }
-    )+)*};
-}
-
-arguments_from! {
-    i8, u8, i16, u16, i32, u32, i64, u64, isize, usize => |value| Given::Integer(value as i128);
-    f32 => |value| Given::Float(value.into());
-    f64 => |value| Given::Float(value);
-    View<'a> => |view| Given::Tensor(view);
-    &'a Tensor => |tensor| Given::Tensor(tensor.view());
-    ViewMut<'a> => |view| Given::Tensor(view.0);
 }
 
 /// Where a parameter's value comes from when the kernel runs, which may be in a replay.
@@ -110,7 +74,7 @@ impl CustomKernel {
     /// capture. The device's stream is passed for you. A status other than zero is an error.
     ///
     /// A tensor must be contiguous, on the device, and of the pointer's element type; any fits a
-    /// `void` pointer. An integer of any Rust type must fit the parameter's range.
+    /// `void` pointer.
     ///
     /// # Safety
     /// The manifest is true, and with these arguments the kernel stays within each tensor.
@@ -187,38 +151,27 @@ impl CustomKernel {
 /// Matches an argument to a parameter, or describes the argument. A tensor will be at `place`.
 fn fit(given: &Given<'_>, of: Type, place: usize) -> Result<Source, String> {
     use Type::*;
-    Ok(match (given, of) {
-        (&Given::Float(value), F32) => Source::Constant((value as f32).into()),
-        (&Given::Float(value), F64) => Source::Constant(value.into()),
-        (Given::Float(value), _) => return Err(format!("the float {value:?}")),
-        (&Given::Integer(integer), _) => {
-            let value = Value::from_bits(of, integer as u64);
-            match of {
-                I8 | I16 | I32 | I64 if i128::from(value.to_bits() as i64) == integer => {
-                    Source::Constant(value)
-                }
-                U8 | U16 | U32 | U64 if i128::from(value.to_bits()) == integer => {
-                    Source::Constant(value)
-                }
-                _ => return Err(format!("the integer {integer}")),
-            }
+    let constant = match (given, of) {
+        (&Given::Float(value), F32) => Some((value as f32).into()),
+        (&Given::Float(value), F64) => Some(value.into()),
+        (&Given::Integer(integer), I8 | I16 | I32 | I64) => {
+            Some(Value::from_bits(of, integer as u64))
+                .filter(|value| i128::from(value.to_bits() as i64) == integer)
         }
-        (Given::Null, Const(_) | Mut(_)) => Source::Constant(Value::from_bits(of, 0)),
-        (Given::Null, _) => return Err("a null pointer".into()),
+        (&Given::Integer(integer), U8 | U16 | U32 | U64) => {
+            Some(Value::from_bits(of, integer as u64))
+                .filter(|value| i128::from(value.to_bits()) == integer)
+        }
+        (Given::Null, Const(_) | Mut(_)) => Some(Value::from_bits(of, 0)),
         (Given::Tensor(view), Const(element) | Mut(element)) if holds(element, view.dtype()) => {
-            if matches!(of, Mut(_)) && !view.0.writable {
-                return Err("a read-only tensor; pass `view_mut()`".into());
-            }
-            if !view.layout().is_contiguous() {
-                return Err(format!(
-                    "a tensor that is not contiguous: {:?}",
-                    view.layout()
-                ));
-            }
-            Source::Operand(place)
+            return Given::check_pointer(view, matches!(of, Mut(_)))
+                .map(|()| Source::Operand(place));
         }
-        (Given::Tensor(view), _) => return Err(format!("a tensor of {}", view.dtype())),
-    })
+        _ => None,
+    };
+    constant
+        .map(Source::Constant)
+        .ok_or_else(|| given.to_string())
 }
 
 fn holds(element: Element, dtype: DType) -> bool {

@@ -6,11 +6,11 @@ use super::call::Call;
 use super::operands::{
     Output, allocate, dims, ensure, float, has_dtype, read_as, widened, write_as,
 };
+use crate::Result;
 use crate::backend::{Allocation, Kernel};
 use crate::data::{DType, Dispatch, Layout, Op, broadcast_shapes};
 use crate::device::{Buffer, Device};
 use crate::tensor::{Pages, Tensor, View};
-use crate::{Error, Result};
 
 /// The matrix product, with PyTorch's rules for vectors and for broadcasting leading axes.
 pub fn matmul<'a>(
@@ -103,24 +103,45 @@ pub struct Weight {
 impl Weight {
     /// Prepares a float or quantised matrix `[N, K]`.
     pub fn new(tensor: &Tensor) -> Result<Self> {
-        weight_dims(&tensor.view())?;
-        let (device, View(arg)) = (tensor.device(), tensor.view());
-        device.refuse_in_capture("preparing a weight")?;
         tensor.advise(Pages::Load);
-        // SAFETY: the tensor is a live matrix on this device.
-        let Some(allocation) =
-            arg.with_host_access(|| unsafe { device.backend().repack(&arg.operand) })?
-        else {
+        let Some(repacked) = Self::repack(tensor.device(), tensor.view())? else {
             return Ok(Self {
                 tensor: tensor.contiguous()?,
                 repacked: false,
             });
         };
         tensor.evict();
-        Ok(Self {
-            tensor: matrix(device, allocation, tensor.view())?,
+        Ok(repacked)
+    }
+
+    /// Like [`new`](Self::new), from your own memory on `device`, which is copied once.
+    ///
+    /// [`linear`] reads a float view just as fast where it lies, so this pays for quantised blocks.
+    pub fn from_view(device: &Device, view: View<'_>) -> Result<Self> {
+        match Self::repack(device, view)? {
+            Some(repacked) => Ok(repacked),
+            None => Ok(Self {
+                tensor: view.to_tensor(device)?,
+                repacked: false,
+            }),
+        }
+    }
+
+    fn repack(device: &Device, view: View<'_>) -> Result<Option<Self>> {
+        weight_dims(&view)?;
+        device.refuse_in_capture("preparing a weight")?;
+        let View(arg) = view;
+        device.check_holds(Op::Linear.name(), &arg)?;
+        // SAFETY: the view is a live matrix on this device.
+        let allocation =
+            arg.with_host_access(|| unsafe { device.backend().repack(&arg.operand) })?;
+        let tensor = allocation
+            .map(|allocation| matrix(device, allocation, view))
+            .transpose()?;
+        Ok(tensor.map(|tensor| Self {
+            tensor,
             repacked: true,
-        })
+        }))
     }
 
     /// `[N, K]`
@@ -181,14 +202,7 @@ impl WeightRef<'_> {
         if !self.repacked {
             return Ok(None);
         }
-        let found = self.view.0.device();
-        if found != device.id() {
-            return Err(Error::Device {
-                op: Op::Linear.name(),
-                found,
-                expected: device.id(),
-            });
-        }
+        device.check_holds(Op::Linear.name(), &self.view.0)?;
         // SAFETY: this device repacked it, and nothing writes a weight.
         let allocation = unsafe { device.backend().unpack(&self.view.0.operand) }?;
         allocation

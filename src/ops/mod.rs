@@ -19,6 +19,7 @@
 //! # Ok::<(), dlkern::Error>(())
 //! ```
 
+mod argument;
 mod attention;
 mod cache;
 mod call;
@@ -37,10 +38,11 @@ mod position;
 mod reduce;
 mod rope;
 
+pub use argument::Argument;
 pub use attention::{Attention, attention};
 pub use cache::{KvCache, append};
 pub use convert::{cast, dequantize, quantize};
-pub use custom::{Argument, CustomKernel};
+pub use custom::CustomKernel;
 pub use elementwise::*;
 pub use index::{embed, gather, scatter_add};
 pub use matmul::{Weight, WeightRef, linear, matmul};

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::argument::{Argument, Given};
+use crate::backend::DeviceId;
 use crate::backend::gpu::{self, Grid, Parameter, Program, Value};
-use crate::backend::{DeviceId, Operand};
 use crate::data::DType;
-use crate::device::{Arg, Device};
+use crate::device::Device;
 use crate::driver::Api;
-use crate::tensor::{Tensor, View, ViewMut};
+
 use crate::{Error, Result};
 
 /// Your own kernels, loaded on one GPU.
@@ -59,14 +60,6 @@ pub enum Param {
     U64,
     /// A `float`.
     F32,
-}
-
-/// One argument of a launch: `.into()` of a `&Tensor`, a [`View`], a [`ViewMut`] or a number.
-pub struct Argument<'a> {
-    param: Param,
-    tensor: Option<Arg<'a>>,
-    /// A number's bytes, little-endian as on every GPU.
-    number: [u8; 8],
 }
 
 fn invalid(problem: String) -> Error {
@@ -173,6 +166,32 @@ impl Param {
         }
     }
 
+    /// A number's bytes, little-endian as on every GPU, or else a description of the misfit.
+    fn fit(self, given: &Given<'_>, device: DeviceId) -> Result<[u8; 8], String> {
+        let is_opencl = matches!(device, DeviceId::OpenCl(_));
+        let bits = match (given, self) {
+            (&Given::Float(value), Self::F32) => Some((value as f32).to_bits().into()),
+            (&Given::Integer(value), Self::I32) => i32::try_from(value).ok().map(|n| n as u64),
+            (&Given::Integer(value), Self::U32) => u32::try_from(value).ok().map(u64::from),
+            (&Given::Integer(value), Self::I64) => i64::try_from(value).ok().map(|n| n as u64),
+            (&Given::Integer(value), Self::U64) => u64::try_from(value).ok(),
+            (Given::Null, Self::In(_) | Self::Out(_)) => Some(0),
+            (Given::Tensor(view), Self::In(dtype) | Self::Out(dtype)) if dtype == view.dtype() => {
+                Given::check_pointer(view, matches!(self, Self::Out(_)))?;
+                match view.layout().offset() {
+                    offset if is_opencl && offset > 0 => {
+                        return Err(format!(
+                            "a tensor that starts {offset} elements into its buffer, which OpenCL cannot pass; give a `copy`"
+                        ));
+                    }
+                    _ => Some(0),
+                }
+            }
+            _ => None,
+        };
+        bits.map(u64::to_le_bytes).ok_or_else(|| given.to_string())
+    }
+
     /// Whether this fits an OpenCL C type. A `typedef`, a vector or a byte could stand for anything.
     fn may_be(self, name: &str) -> bool {
         let (scalar, element) = match name.trim_end_matches(['*', ' ']) {
@@ -204,9 +223,12 @@ impl Function {
     /// With this grid and these arguments, the kernel must stay within its tensors and write only
     /// those declared as [`Param::Out`]. The declared parameters must be the kernel's own.
     pub unsafe fn launch(&self, grid: Grid, args: &[Argument<'_>]) -> Result<()> {
-        self.check(&grid, args)?;
-        let tensors: Vec<_> = args.iter().map(|arg| arg.tensor.as_ref()).collect();
-        let numbers: Vec<_> = args.iter().map(|arg| arg.number).collect();
+        let numbers = self.check(&grid, args)?;
+        let tensors = args.iter().map(|Argument(given)| match given {
+            Given::Tensor(view) => Some(&view.0),
+            _ => None,
+        });
+        let tensors: Vec<_> = tensors.collect();
         let (kernel, params) = (self.kernel.clone(), self.params.clone());
         self.device.submit("kernel", &tensors, move |_, operands| {
             if grid.blocks.contains(&0) {
@@ -233,7 +255,8 @@ impl Function {
         })
     }
 
-    fn check(&self, grid: &Grid, args: &[Argument<'_>]) -> Result<()> {
+    /// Gives each argument's [bytes](Param::fit).
+    fn check(&self, grid: &Grid, args: &[Argument<'_>]) -> Result<Vec<[u8; 8]>> {
         let (name, is_opencl) = (&self.name, matches!(self.device.id(), DeviceId::OpenCl(_)));
         if args.len() != self.params.len() {
             return Err(invalid(format!(
@@ -248,67 +271,14 @@ impl Function {
                 self.device
             )));
         }
-        for (index, (arg, &param)) in args.iter().zip(&*self.params).enumerate() {
-            let problem = match arg.tensor.map(|tensor| tensor.operand) {
-                _ if arg.param != param => format!("is {:?}, but must be {param:?}", arg.param),
-                Some(Operand { layout, .. }) if !layout.is_contiguous() => {
-                    format!(
-                        "has shape {:?} and strides {:?}; make it `contiguous`",
-                        layout.shape(),
-                        layout.strides()
-                    )
-                }
-                Some(Operand { layout, .. }) if is_opencl && layout.offset() != 0 => {
-                    format!(
-                        "starts {} elements into its buffer, which OpenCL cannot pass; give a `copy`",
-                        layout.offset()
-                    )
-                }
-                _ => continue,
-            };
-            return Err(invalid(format!("argument {index} of `{name}` {problem}")));
-        }
-        Ok(())
+        let fitted = args.iter().zip(&*self.params).enumerate().map(|(index, (arg, param))| {
+            param.fit(&arg.0, self.device.id()).map_err(|found| {
+                invalid(format!("`{name}` takes {param:?} as argument {index} (from 0), but was given {found}"))
+            })
+        });
+        fitted.collect()
     }
 }
-
-impl<'a> From<View<'a>> for Argument<'a> {
-    fn from(view: View<'a>) -> Self {
-        Self {
-            param: Param::In(view.dtype()),
-            tensor: Some(view.0),
-            number: [0; 8],
-        }
-    }
-}
-
-impl<'a> From<&'a Tensor> for Argument<'a> {
-    fn from(tensor: &'a Tensor) -> Self {
-        tensor.view().into()
-    }
-}
-
-impl<'a> From<ViewMut<'a>> for Argument<'a> {
-    fn from(view: ViewMut<'a>) -> Self {
-        Self {
-            param: Param::Out(view.dtype()),
-            ..view.0.into()
-        }
-    }
-}
-
-macro_rules! numbers {
-    ($($type:ty => $param:ident),*) => {$(
-        impl From<$type> for Argument<'_> {
-            fn from(value: $type) -> Self {
-                let mut number = [0; 8];
-                number[..size_of::<$type>()].copy_from_slice(&value.to_le_bytes());
-                Self { param: Param::$param, tensor: None, number }
-            }
-        }
-    )*};
-}
-numbers!(i32 => I32, u32 => U32, i64 => I64, u64 => U64, f32 => F32);
 
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -323,11 +293,5 @@ impl fmt::Debug for Function {
             "Function({}{:?} on {})",
             self.name, self.params, self.device
         )
-    }
-}
-
-impl fmt::Debug for Argument<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Argument({:?})", self.param)
     }
 }

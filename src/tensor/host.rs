@@ -86,10 +86,16 @@ impl Tensor {
         ))
     }
 
-    fn adopt(device: &Device, handle: Handle, owner: Owner, dtype: DType, layout: Layout) -> Self {
+    pub(crate) fn adopt(
+        device: &Device,
+        handle: Handle,
+        owner: Owner,
+        dtype: DType,
+        layout: Layout,
+    ) -> Self {
         Self::from_buffer(
             device,
-            Buffer::new(DeviceId::Cpu, Allocation { handle, owner }),
+            Buffer::new(device.id(), Allocation { handle, owner }),
             dtype,
             layout,
         )
@@ -115,7 +121,7 @@ impl Tensor {
 
     /// Copies the elements to the host in row-major order, after the queued work is done.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.expect_dtype::<T>("to_vec")?;
+        self.view().expect_dtype::<T>("to_vec")?;
         let mut values = zeroed_vec::<T>(self.layout.len())?;
         // SAFETY: elements have no padding. Only `bool` has invalid bit patterns, and those are
         // mended before any `T` is read.
@@ -140,7 +146,7 @@ impl Tensor {
 
     /// Like [`to_vec`](Self::to_vec), but into the caller's slice.
     pub fn read<T: Element + bytemuck::Pod>(&self, into: &mut [T]) -> Result<()> {
-        self.expect_dtype::<T>("read")?;
+        self.view().expect_dtype::<T>("read")?;
         self.read_bytes(bytemuck::cast_slice_mut(into))
     }
 
@@ -161,7 +167,7 @@ impl Tensor {
 
     /// Replaces the elements with `data`, in row-major order. This is how a graph gets new inputs.
     pub fn write<T: Element>(&mut self, data: &[T]) -> Result<()> {
-        self.expect_dtype::<T>("write")?;
+        self.view().expect_dtype::<T>("write")?;
         let device = self.device.clone();
         device.refuse_in_capture("writing a tensor from the host")?;
         dense_layout(self.dtype, self.shape(), size_of_val(data))?;
@@ -186,7 +192,7 @@ impl Tensor {
 
     /// Borrows the elements of a contiguous CPU tensor that no graph writes.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        self.expect_dtype::<T>("as_slice")?;
+        self.view().expect_dtype::<T>("as_slice")?;
         match self.as_bytes()? {
             [] => Ok(&[]),
             bytes => bytemuck::checked::try_cast_slice(bytes).map_err(|_| {
@@ -197,27 +203,38 @@ impl Tensor {
 
     /// Like [`as_slice`](Self::as_slice), but as bytes, for any dtype.
     pub fn as_bytes(&self) -> Result<&[u8]> {
-        self.buffer.check_lendable()?;
-        if !self.layout.is_contiguous() {
+        let bytes = self.view().host_bytes()?;
+        // SAFETY: the range is written host memory, which nothing writes while `self` is borrowed.
+        Ok(unsafe { &*bytes })
+    }
+
+    /// Like [`as_slice`](Self::as_slice), for writing. The tensor must be writable, and in no graph.
+    pub fn as_mut_slice<T: Element + bytemuck::Pod>(&mut self) -> Result<&mut [T]> {
+        let out = self.view_mut()?.0;
+        out.expect_dtype::<T>("as_mut_slice")?;
+        let bytes = out.host_bytes()?;
+        if bytes.is_empty() {
+            return Ok(&mut []);
+        }
+        // SAFETY: the range is written host memory, which `self` borrows exclusively.
+        Ok(bytemuck::cast_slice_mut(unsafe { &mut *bytes }))
+    }
+}
+
+impl View<'_> {
+    /// The bytes of a contiguous view that the host may refer to.
+    fn host_bytes(&self) -> Result<*mut [u8]> {
+        self.0.check_lendable()?;
+        if !self.layout().is_contiguous() {
             return Err(Error::Access(
                 "a strided tensor is not a slice; call `contiguous` first",
             ));
         }
-        let len_bytes = self.dtype.bytes(self.layout.len());
-        // SAFETY: the range is written host memory, which nothing writes while `self` is borrowed.
-        Ok(unsafe { std::slice::from_raw_parts(self.view().0.operand.address(), len_bytes) })
-    }
-
-    fn expect_dtype<T: Element>(&self, op: &'static str) -> Result<()> {
-        if self.dtype == T::DTYPE {
-            return Ok(());
-        }
-        Err(Error::DType {
-            op,
-            operand: "self",
-            found: self.dtype,
-            expected: T::DTYPE.name(),
-        })
+        let len_bytes = self.dtype().bytes(self.layout().len());
+        Ok(std::ptr::slice_from_raw_parts_mut(
+            self.0.operand.address(),
+            len_bytes,
+        ))
     }
 }
 

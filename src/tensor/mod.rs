@@ -1,5 +1,6 @@
 //! The owned [`Tensor`], and the borrowed [`View`] and [`ViewMut`] that ops work on.
 
+mod foreign;
 mod host;
 mod shape;
 mod view;
@@ -12,7 +13,7 @@ pub use view::{View, ViewMut};
 
 use crate::backend::Operand;
 use crate::data::{DType, Dispatch, Layout, Op, Route};
-use crate::device::{Arg, Buffer, Device};
+use crate::device::{Arg, Buffer, Device, Home};
 use crate::{Error, Result};
 
 /// An n-dimensional array on a device, dense or quantised.
@@ -116,14 +117,14 @@ impl Tensor {
         };
         View(Arg {
             operand,
-            buffer: Some(&self.buffer),
+            home: Home::Buffer(&self.buffer),
             writable: false,
         })
     }
 
     /// Borrows the tensor as an output.
     ///
-    /// Fails if another tensor shares the memory, or if it is a mapped file or a broadcast. A
+    /// Fails if another tensor shares the memory, or if it is read-only or a broadcast. A
     /// [`copy`](Self::copy) is always writable.
     #[inline]
     pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
@@ -132,9 +133,9 @@ impl Tensor {
                 "the output shares its memory with another tensor; drop that, or write to a `copy`",
             ));
         }
-        if self.buffer.mapping().is_some() {
+        if self.buffer.is_read_only() {
             return Err(Error::Access(
-                "the output is a read-only file; write to a `copy`",
+                "the output is read-only, as a mapped file is; write to a `copy`",
             ));
         }
         ViewMut::checked(self.view())

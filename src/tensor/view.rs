@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::Tensor;
-use crate::backend::{Handle, Kernel, Operand};
+use crate::backend::{DeviceId, Handle, Kernel, Operand};
 use crate::data::{DType, Element, Layout, Op};
-use crate::device::{Arg, Device};
+use crate::device::{Arg, Device, Home};
 use crate::{Error, Result};
 
 /// An input: part of a [`Tensor`], or the caller's own slice, with a shape and strides.
@@ -47,15 +47,8 @@ impl<'a> View<'a> {
     #[inline]
     fn covering(data: *mut u8, len_bytes: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
         let layout = dense_layout(dtype, shape, len_bytes)?;
-        if len_bytes > 0 && !data.addr().is_multiple_of(dtype.align()) {
-            let problem = format!(
-                "{dtype} data must be aligned to {} bytes, but is at {data:p}",
-                dtype.align()
-            );
-            return Err(Error::Invalid {
-                what: "view",
-                problem,
-            });
+        if len_bytes > 0 {
+            check_aligned(data, dtype)?;
         }
         Ok(Self::borrowed(data, dtype, layout))
     }
@@ -77,7 +70,7 @@ impl<'a> View<'a> {
     }
 
     #[inline]
-    fn borrowed(data: *mut u8, dtype: DType, layout: Layout) -> Self {
+    pub(crate) fn borrowed(data: *mut u8, dtype: DType, layout: Layout) -> Self {
         let operand = Operand {
             handle: Handle(data),
             dtype,
@@ -85,7 +78,7 @@ impl<'a> View<'a> {
         };
         Self(Arg {
             operand,
-            buffer: None,
+            home: Home::Lent(&DeviceId::Cpu),
             writable: false,
         })
     }
@@ -100,6 +93,19 @@ impl<'a> View<'a> {
     #[inline]
     pub fn layout(&self) -> &Layout {
         &self.0.operand.layout
+    }
+
+    /// Checks that the elements are `T`s.
+    pub(crate) fn expect_dtype<T: Element>(&self, op: &'static str) -> Result<()> {
+        if self.dtype() == T::DTYPE {
+            return Ok(());
+        }
+        Err(Error::DType {
+            op,
+            operand: "self",
+            found: self.dtype(),
+            expected: T::DTYPE.name(),
+        })
     }
 
     /// The same memory through `layout`, which must be derived from this view's own.
@@ -198,7 +204,7 @@ impl<'a> ViewMut<'a> {
 
     /// `view` must borrow its memory exclusively.
     #[inline]
-    pub(super) fn checked(view: View<'a>) -> Result<Self> {
+    pub(crate) fn checked(view: View<'a>) -> Result<Self> {
         let layout = view.layout();
         if !layout.is_contiguous() && layout.may_overlap() {
             return Err(Error::shape(
@@ -234,6 +240,18 @@ impl<'a> ViewMut<'a> {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut(self.0)
     }
+}
+
+#[inline]
+pub(super) fn check_aligned(data: *mut u8, dtype: DType) -> Result<()> {
+    let align = dtype.align();
+    if data.addr().is_multiple_of(align) {
+        return Ok(());
+    }
+    Err(Error::Invalid {
+        what: "view",
+        problem: format!("{dtype} data must be aligned to {align} bytes, but is at {data:p}"),
+    })
 }
 
 /// The contiguous layout of `shape`, which must take exactly `len_bytes`.

@@ -25,6 +25,8 @@ mod pocl;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
 mod selection;
 mod skips;
+#[cfg(all(feature = "cuda", feature = "opencl"))]
+mod streams;
 mod support;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
 mod tensor_cores;

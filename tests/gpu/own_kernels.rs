@@ -110,7 +110,7 @@ pub fn own_kernels_are_checked(device: &Device) {
     let (mut y, x) = (random(device, &[100]), random(device, &[100, 2]));
     let before = floats(&y);
     let mut refused = |x: dlkern::Result<Tensor>| axpy(&function, &mut y, &x.unwrap()).unwrap_err();
-    assert_says(refused(x.cast(DType::F16)), &["argument 1", "F16", "F32"]);
+    assert_says(refused(x.cast(DType::F16)), &["argument 1", "f16", "F32"]);
     assert_says(refused(x.select(1, 0)), &["argument 1", "contiguous"]);
     assert!(matches!(
         refused(x.to_device(&Device::cpu().unwrap())),

@@ -180,11 +180,11 @@ pub(super) unsafe fn launch(
     };
     // SAFETY: the matrices restate the caller's operands, and having the workspace to itself the
     // caller has the handle to itself.
-    unsafe {
+    queue.launch_on(|stream| unsafe {
         // Setting the stream resets the workspace, hence this order.
         check(
             "cublasSetStream",
-            library.cublasSetStream_v2(handle, queue.launch_stream()),
+            library.cublasSetStream_v2(handle, stream),
         )?;
         check(
             "cublasSetWorkspace",
@@ -199,5 +199,5 @@ pub(super) unsafe fn launch(
             batch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
         );
         check("cublasGemmStridedBatchedEx", status)
-    }
+    })
 }

@@ -24,9 +24,8 @@ impl CudaQueue {
         })?;
         let event = CudaEvent { context, handle };
         // SAFETY: the event and the stream are of this context.
-        context.check("cuEventRecord", unsafe {
-            api.cuEventRecord()?(handle, self.stream)
-        })?;
+        let status = self.enqueue(|stream| Ok(unsafe { api.cuEventRecord()?(handle, stream) }))?;
+        context.check("cuEventRecord", status)?;
         Ok(event)
     }
 }

@@ -3,27 +3,11 @@
 //! A graph is recorded on a stream of its own. Other threads, and this one's allocations, go on
 //! using the device's stream meanwhile, so nothing that they do can enter or spoil the recording.
 
-use std::cell::Cell;
-
 use super::{Context, CudaQueue};
 use crate::Result;
 use crate::backend::Replay;
 use crate::backend::gpu::{Finally, lock};
 use crate::driver::cuda::api::*;
-
-thread_local! {
-    /// The stream whose launches this thread is recording, and the one that they go to.
-    static DIVERTED: Cell<(CUstream, CUstream)> = const { Cell::new((CUstream::NULL, CUstream::NULL)) };
-}
-
-impl CudaQueue {
-    /// The stream that this thread's launches go to.
-    #[inline]
-    pub(super) fn launch_stream(&self) -> CUstream {
-        let (from, to) = DIVERTED.get();
-        if from == self.stream { to } else { self.stream }
-    }
-}
 
 struct Executable {
     context: Context,
@@ -68,9 +52,8 @@ pub(super) fn instantiate(
     })?;
     let (mut graph, mut ended) = (CUgraph::NULL, CUDA_SUCCESS);
     let enqueued = {
-        let before = DIVERTED.replace((queue.stream, *recorder));
+        let _diverted = queue.record_on(*recorder);
         let _end = Finally(|| {
-            DIVERTED.set(before);
             // SAFETY: the capture began above, and the pointer is to a local.
             ended = unsafe { end(*recorder, &mut graph) };
         });
@@ -101,8 +84,6 @@ pub(super) fn instantiate(
         } = &executable;
         let _current = context.enter()?;
         // SAFETY: whoever holds a `Replay` holds the memory that its launches use.
-        context.check("cuGraphLaunch", unsafe {
-            launch(*handle, queue.launch_stream())
-        })
+        queue.launch_on(|stream| context.check("cuGraphLaunch", unsafe { launch(*handle, stream) }))
     })))
 }

@@ -75,12 +75,14 @@ struct Memory {
 pub(super) fn alloc(queue: &'static CudaQueue, len_bytes: usize) -> Result<Allocation> {
     let _current = queue.context.enter()?;
     let mut address = 0;
-    // SAFETY: the pointer is to a local, and the pool and the stream are never destroyed.
+    // SAFETY: the pointer is to a local, and the pool is never destroyed.
     let (entry, status) = unsafe {
         match &queue.pool {
             Some(pool) => (
                 "cuMemAllocFromPoolAsync",
-                (pool.alloc)(&mut address, len_bytes, pool.handle, queue.stream),
+                queue.enqueue(|stream| {
+                    Ok((pool.alloc)(&mut address, len_bytes, pool.handle, stream))
+                })?,
             ),
             None => (
                 "cuMemAlloc",
@@ -107,9 +109,9 @@ impl Drop for Memory {
         // SAFETY: the address is freed once, and after all work that is queued.
         queue.context.release(|| unsafe {
             match &queue.pool {
-                Some(pool) => (pool.free)(self.address, queue.stream),
+                Some(pool) => queue.after_all(|stream| (pool.free)(self.address, stream)),
                 None => {
-                    let _ = queue.wait();
+                    queue.drain();
                     queue.context.api().cuMemFree_v2(self.address)
                 }
             }
@@ -142,12 +144,14 @@ impl Staging {
 /// As for `Backend::upload`.
 pub(super) unsafe fn upload(queue: &CudaQueue, to: CUdeviceptr, bytes: &[u8]) -> Result<()> {
     let _current = queue.context.enter()?;
-    // SAFETY: the caller vouches for the target, and each use below for its source.
-    let copy = |from: *const u8| unsafe {
-        call!(
-            queue.context,
-            cuMemcpyHtoDAsync_v2(to, from.cast(), bytes.len(), queue.stream)
-        )
+    let copy = |from: *const u8| {
+        // SAFETY: the caller vouches for the target, and each use below for its source.
+        queue.enqueue(|stream| unsafe {
+            call!(
+                queue.context,
+                cuMemcpyHtoDAsync_v2(to, from.cast(), bytes.len(), stream)
+            )
+        })
     };
     let Some(staging) = queue
         .staging

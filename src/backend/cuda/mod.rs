@@ -1,9 +1,10 @@
-//! The CUDA back end: one stream in a device's primary context, through the driver API alone.
+//! The CUDA back end: one queue in a device's primary context, through the driver API alone.
 
 mod blas;
 mod event;
 mod graph;
 mod memory;
+mod order;
 mod program;
 
 use std::ffi::c_void;
@@ -11,6 +12,8 @@ use std::sync::{Arc, Mutex};
 
 pub use self::event::CudaEvent;
 use self::memory::{Pool, Staging};
+use self::order::Order;
+pub(crate) use self::order::{Diversion, HostStream};
 use super::gpu::{Builtin, Program, Queue, failure, id_of};
 use super::{Allocation, Args, Handle, Replay};
 use crate::Result;
@@ -86,6 +89,7 @@ impl Drop for Current {
 pub(crate) struct CudaQueue {
     context: Context,
     stream: CUstream,
+    order: Order,
     builtins: CUmodule,
     pool: Option<Pool>,
     staging: Option<Mutex<Staging>>,
@@ -123,10 +127,12 @@ impl CudaQueue {
 
     fn in_context(context: Context) -> Result<&'static Self> {
         let _current = context.enter()?;
+        let (builtins, stream) = (program::load_builtins(&context)?, context.new_stream()?);
         Ok(Box::leak(Box::new(Self {
             context,
-            builtins: program::load_builtins(&context)?,
-            stream: context.new_stream()?,
+            stream,
+            order: Order::new(stream),
+            builtins,
             pool: Pool::new(&context),
             staging: Staging::new(&context).map(Mutex::new),
             recorder: Mutex::new(CUstream::NULL),
@@ -134,15 +140,15 @@ impl CudaQueue {
         })))
     }
 
-    /// The primary context, and the stream on which ops run.
+    /// The primary context, and the queue's own stream.
     pub fn native(&self) -> (CUcontext, CUstream) {
         (self.context.handle, self.stream)
     }
 
-    /// Waits for the stream. The context must be current.
-    fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is never destroyed.
-        unsafe { call!(self.context, cuStreamSynchronize(self.stream)) }
+    /// Makes this thread's stream the latest.
+    pub fn join(&self) -> Result<()> {
+        let _current = self.context.enter()?;
+        self.enqueue(|_| Ok(()))
     }
 }
 
@@ -168,12 +174,12 @@ impl Queue for CudaQueue {
         let _current = self.context.enter()?;
         let (to, from) = (bytes.as_mut_ptr().cast(), address(from, offset_bytes));
         // SAFETY: the caller vouches for the source, and `bytes` stays borrowed through the wait.
-        unsafe {
+        self.enqueue(|stream| unsafe {
             call!(
                 self.context,
-                cuMemcpyDtoHAsync_v2(to, from, bytes.len(), self.stream)
+                cuMemcpyDtoHAsync_v2(to, from, bytes.len(), stream)
             )
-        }?;
+        })?;
         self.wait()
     }
 
@@ -214,7 +220,7 @@ impl Queue for CudaQueue {
 
     fn with_stream(&self, call: &dyn Fn(*mut c_void) -> Result<()>) -> Result<()> {
         let _current = self.context.enter()?;
-        call(self.launch_stream().0)
+        self.launch_on(|stream| call(stream.0))
     }
 
     fn instantiate(&'static self, enqueue: &dyn Fn() -> Result<()>) -> Result<Option<Replay>> {

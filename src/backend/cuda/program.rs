@@ -90,7 +90,7 @@ impl Drop for Module {
             && self.handle != queue.builtins
         {
             queue.context.release(|| {
-                let _ = queue.wait();
+                queue.drain();
                 // SAFETY: no kernel of this module is left, and those launched have finished.
                 unsafe { unload(self.handle) }
             });
@@ -159,9 +159,9 @@ impl Function for Kernel {
             threads: [width, height, depth],
             shared_bytes,
         } = *grid;
-        let (stream, params) = (queue.launch_stream(), pointers.as_mut_ptr());
+        let params = pointers.as_mut_ptr();
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        unsafe {
+        queue.launch_on(|stream| unsafe {
             call!(
                 queue.context,
                 cuLaunchKernel(
@@ -178,6 +178,6 @@ impl Function for Kernel {
                     null_mut()
                 )
             )
-        }
+        })
     }
 }

@@ -45,10 +45,11 @@ fn uses_tensor_cores(queue: &dyn Queue) -> Result<bool> {
     match value.to_string_lossy().trim() {
         "" | "0" => Ok(false),
         // Other cards run the code for sm_75, in which these kernels only trap.
-        "1" => Ok(matches!(
-            queue.info().compute_capability,
-            Some((8 | 10 | 12, _) | (9, 0))
-        )),
+        "1" => Ok(match queue.info().compute_capability {
+            // Tegra, which takes no machine code that was built for a desktop card.
+            Some((8, 7) | (10, 1)) => false,
+            other => matches!(other, Some((8 | 10 | 12, _) | (9, 0))),
+        }),
         other => Err(Error::Invalid {
             what: "DLKERN_TENSOR_CORES",
             problem: format!("it is `{other}`, and must be 0 or 1"),

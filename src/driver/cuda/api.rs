@@ -23,6 +23,13 @@ handles! {
     CUstream;
 }
 
+impl CUstream {
+    /// `CU_STREAM_LEGACY`, the default stream.
+    pub const LEGACY: Self = Self(std::ptr::without_provenance_mut(1));
+    /// `CU_STREAM_PER_THREAD`
+    pub const PER_THREAD: Self = Self(std::ptr::without_provenance_mut(2));
+}
+
 pub const CUDA_SUCCESS: CUresult = 0;
 pub const CUDA_ERROR_INVALID_VALUE: CUresult = 1;
 pub const CUDA_ERROR_OUT_OF_MEMORY: CUresult = 2;
@@ -36,6 +43,7 @@ pub const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: CUdevice_attribute = 16;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: CUdevice_attribute = 75;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: CUdevice_attribute = 76;
 pub const CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: CUdevice_attribute = 115;
+pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 pub const CU_JIT_ERROR_LOG_BUFFER: CUjit_option = 5;
 pub const CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: CUjit_option = 6;
 pub const CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: CUmemPool_attribute = 4;
@@ -99,6 +107,8 @@ crate::kernel_table! {
         optional fn cuEventSynchronize(event: CUevent) -> CUresult;
         optional fn cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent) -> CUresult;
         optional fn cuEventDestroy_v2(event: CUevent) -> CUresult;
+        optional fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> CUresult;
+        optional fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext) -> CUresult;
 
         optional fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode) -> CUresult;
         optional fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) -> CUresult;

@@ -1,5 +1,6 @@
 //! Streams, events and graphs.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,6 +11,8 @@ const NOT_READY: i32 = 600;
 const CAPTURE_UNSUPPORTED: i32 = 900;
 const CAPTURE_INVALIDATED: i32 = 901;
 const RELAXED: i32 = 2;
+const LEGACY: usize = 1;
+const DISABLE_TIMING: u32 = 2;
 
 /// A full queue is run, as a real one blocks.
 const QUEUE_DEPTH: usize = 256;
@@ -18,7 +21,9 @@ pub type Work = Arc<dyn Fn(&mut State) -> Status + Send + Sync>;
 
 #[derive(Default)]
 pub struct Stream {
-    pending: Vec<Work>,
+    pending: VecDeque<Work>,
+    /// How much work it has started.
+    started: usize,
     capture: Option<Capture>,
 }
 
@@ -31,6 +36,8 @@ struct Capture {
 #[derive(Default)]
 pub struct Event {
     stream: Option<usize>,
+    /// How much of that stream's work it follows.
+    after: usize,
     reached: Option<Instant>,
 }
 
@@ -40,6 +47,7 @@ impl State {
         handle: usize,
         work: impl Fn(&mut State) -> Status + Send + Sync + 'static,
     ) -> Status {
+        let handle = self.resolve(handle)?;
         let stream = self.streams.get(handle)?;
         match &mut stream.capture {
             Some(capture) => capture
@@ -47,7 +55,7 @@ impl State {
                 .as_mut()
                 .ok_or(CAPTURE_INVALIDATED)?
                 .push(Arc::new(work)),
-            None => stream.pending.push(Arc::new(work)),
+            None => stream.pending.push_back(Arc::new(work)),
         }
         if stream.pending.len() >= QUEUE_DEPTH {
             self.drain(handle);
@@ -55,17 +63,32 @@ impl State {
         Ok(())
     }
 
-    fn drain(&mut self, handle: usize) {
-        let pending = self
-            .streams
-            .0
-            .get_mut(&handle)
-            .map(|(_, stream)| std::mem::take(&mut stream.pending));
-        for work in pending.unwrap_or_default() {
+    /// Turns the legacy handle into the current context's default stream.
+    fn resolve(&mut self, handle: usize) -> Status<usize> {
+        if handle != LEGACY {
+            return Ok(handle);
+        }
+        let default = (context()?, Stream::default());
+        let handle = 8 * default.0;
+        self.streams.0.entry(handle).or_insert(default);
+        Ok(handle)
+    }
+
+    /// Runs a stream until it has started `count` pieces of work.
+    fn advance(&mut self, handle: usize, count: usize) {
+        while let Some((_, stream)) = self.streams.0.get_mut(&handle)
+            && stream.started < count
+            && let Some(work) = stream.pending.pop_front()
+        {
+            stream.started += 1;
             if self.sticky.is_none() {
-                self.sticky = work(self).err();
+                self.sticky = work(self).err().or(self.sticky);
             }
         }
+    }
+
+    fn drain(&mut self, handle: usize) {
+        self.advance(handle, usize::MAX);
     }
 
     pub fn drain_all(&mut self) {
@@ -74,12 +97,14 @@ impl State {
     }
 
     fn wait(&mut self, stream: usize) -> Status {
+        let stream = self.resolve(stream)?;
         self.refuse_in_capture(stream)?;
         self.drain(stream);
         self.sticky.map_or(Ok(()), Err)
     }
 
     pub fn refuse_in_capture(&mut self, stream: usize) -> Status {
+        let stream = self.resolve(stream)?;
         let Some(capture) = &mut self.streams.get(stream)?.capture else {
             return Ok(());
         };
@@ -108,16 +133,35 @@ entries! {
         require(flags <= 1, INVALID_VALUE)?;
         *stream = s.streams.add(Stream::default())?;
     }
+    fn cuStreamDestroy_v2(s, stream: usize) {
+        s.drain(stream);
+        s.streams.remove(stream)?;
+    }
+    fn cuStreamGetCtx(s, stream: usize, context: *mut usize) {
+        let stream = s.resolve(stream)?;
+        *context = s.streams.0.get(&stream).ok_or(INVALID_HANDLE)?.0;
+    }
+    fn cuStreamWaitEvent(s, stream: usize, event: usize, flags: u32) {
+        require(flags == 0, INVALID_VALUE)?;
+        let &mut Event { stream: source, after, .. } = s.events.get(event)?;
+        s.enqueue(stream, move |s| {
+            source.into_iter().for_each(|source| s.advance(source, after));
+            Ok(())
+        })?;
+    }
     fn cuStreamSynchronize(s, stream: usize) {
         s.wait(stream)?;
     }
 
     fn cuEventCreate(s, event: *mut usize, flags: u32) {
-        require(flags == 0, INVALID_VALUE)?;
+        require(flags & !DISABLE_TIMING == 0, INVALID_VALUE)?;
         *event = s.events.add(Event::default())?;
     }
     fn cuEventRecord(s, event: usize, stream: usize) {
-        *s.events.get(event)? = Event { stream: Some(stream), reached: None };
+        let stream = s.resolve(stream)?;
+        let Stream { pending, started, .. } = s.streams.get(stream)?;
+        let after = *started + pending.len();
+        *s.events.get(event)? = Event { stream: Some(stream), after, reached: None };
         s.enqueue(stream, move |s| {
             s.events.0.entry(event).and_modify(|(_, event)| event.reached = Some(Instant::now()));
             Ok(())
