@@ -103,10 +103,15 @@ impl Layout {
 
     /// Any layout with non-negative strides. A stride of zero repeats an element.
     pub fn strided(shape: &[usize], strides: &[usize], offset: usize) -> Result<Self> {
-        let shape = Self::contiguous(shape)?.shape;
+        let dense = Self::contiguous(shape)?;
+        let shape = dense.shape;
         if shape.len() != strides.len() {
             let problem = format!("shape {shape:?} and strides {strides:?} differ in length");
             return Err(Error::shape("view", problem));
+        }
+        // Nothing bounds the strides and offset of a layout that reaches no element.
+        if dense.is_empty() {
+            return Ok(dense);
         }
         let last = shape
             .iter()
@@ -135,12 +140,9 @@ impl Layout {
     #[cfg(any(feature = "dlpack", feature = "ndarray"))]
     pub(crate) fn signed(shape: &[usize], strides: &[isize]) -> Result<Self> {
         let dense = Self::contiguous(shape)?;
-        if dense.is_empty() {
-            return Ok(dense);
-        }
         let mut unsigned = dense.strides;
         for ((to, &stride), &len) in unsigned.iter_mut().zip(strides).zip(shape) {
-            if stride < 0 && len > 1 {
+            if stride < 0 && len > 1 && !dense.is_empty() {
                 let problem =
                     format!("strides {strides:?} run backwards; make the array contiguous first");
                 return Err(Error::shape("view", problem));

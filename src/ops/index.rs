@@ -134,8 +134,10 @@ pub fn scatter_add<'a>(
         let mut wide = (out.dtype() != DType::F32)
             .then(|| Tensor::alloc(device, DType::F32, a.shape(), false))
             .transpose()?;
+        // Only an input that is the output itself is writable.
+        let in_place = wide.is_none() && a.0.writable;
         let sums = wide.as_mut().map_or(out, Tensor::fresh_mut);
-        if sums.0.operand.handle != a.0.operand.handle {
+        if !in_place {
             sums.copy_from(device, op, &a)?;
         }
         // SAFETY: `sums` is f32, the shapes match, and the kernel checks the indices.

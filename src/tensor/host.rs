@@ -203,6 +203,7 @@ impl Tensor {
 
     /// Like [`as_slice`](Self::as_slice), but as bytes, for any dtype.
     pub fn as_bytes(&self) -> Result<&[u8]> {
+        self.device.refuse_in_capture("reading a tensor")?;
         let bytes = self.view().host_bytes()?;
         // SAFETY: the range is written host memory, which nothing writes while `self` is borrowed.
         Ok(unsafe { &*bytes })

@@ -172,6 +172,8 @@ impl Tensor {
                 ..self.clone()
             });
         }
+        self.device
+            .refuse_in_capture("moving a tensor to another device")?;
         let dense = self.contiguous()?;
         match dense.as_bytes() {
             Ok(bytes) => Self::from_bytes(device, self.dtype, self.shape(), bytes),

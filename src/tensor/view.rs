@@ -61,12 +61,7 @@ impl<'a> View<'a> {
             );
             return Err(Error::shape("view", problem));
         }
-        let offset = if layout.is_empty() { 0 } else { layout.offset };
-        Ok(Self::borrowed(
-            data.cast(),
-            T::DTYPE,
-            Layout { offset, ..layout },
-        ))
+        Ok(Self::borrowed(data.cast(), T::DTYPE, layout))
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dlkern::dlpark::ffi::{DLDataTypeCode, DLDeviceType, DLManagedTensor, DLTensor};
+use dlkern::dlpark::ffi::{DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLTensor};
 use dlkern::dlpark::metadata::Dynamic;
 use dlkern::dlpark::{DlpackElement, DlpackFlags, legacy, versioned};
 use dlkern::{DType, Quant, Result, Tensor};
@@ -19,6 +19,7 @@ fn import(
     let mut array = array.unwrap();
     array
         .set_data(values.as_ptr().cast_mut().cast())
+        .set_device(DLDevice::CPU)
         .set_dtype(f32::DTYPE);
     change(array.tensor_mut());
     // SAFETY: each test stays within `values`, or is refused, and none writes.

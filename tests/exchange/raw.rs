@@ -72,3 +72,23 @@ fn a_weight_from_borrowed_bytes_outlives_them() {
         assert_eq!(got.to_vec::<f32>().unwrap(), want.to_vec::<f32>().unwrap());
     }
 }
+
+#[test]
+fn two_parts_of_one_allocation_are_not_taken_for_one() {
+    let (cpu, mut values) = (cpu(), counting(8));
+    let [first, second] = [0, 4].map(|offset| Layout::strided(&[2, 2], &[2, 1], offset).unwrap());
+    let address = values.as_mut_ptr().cast();
+    // SAFETY: the two layouts are the halves of `values`.
+    let (a, out) = unsafe {
+        (
+            View::from_raw(&cpu, address, DType::F32, first),
+            ViewMut::from_raw(&cpu, address, DType::F32, second),
+        )
+    };
+    let (row, b) = (
+        View::new(&[1], &[1]).unwrap(),
+        View::new(&[10.0f32, 20.0], &[1, 2]).unwrap(),
+    );
+    ops::scatter_add(&cpu, a.unwrap(), row, b, out.unwrap()).unwrap();
+    assert_eq!(values, [0.0, 1.0, 2.0, 3.0, 0.0, 1.0, 12.0, 23.0]);
+}
