@@ -23,8 +23,8 @@ typedef struct { float v[4][4]; } Square;
 INLINE Shared tile_at(Shared tile, int depth, int line) { return tile + depth * TILE + (line ^ (depth & 56)); }
 
 INLINE Four load_four(Shared at) {
-    float4 quad = QUAD(at);
-    Four four = {{quad.x, quad.y, quad.z, quad.w}};
+    float4 lanes = QUAD(at);
+    Four four = {{lanes.x, lanes.y, lanes.z, lanes.w}};
     return four;
 }
 

@@ -83,13 +83,9 @@ fn machine_code(toolkit: &Toolkit, image: &[u8]) -> Result<BTreeSet<Vec<u8>>> {
 
 /// Builds each generated file but the header, as its path and contents.
 ///
-/// An `existing` image stands if it has the same machine code, because nvcc may number the
-/// registers of the PTX beside it differently from run to run.
-fn build(
-    architectures: &[String],
-    kernels: &[&str],
-    existing: Option<Vec<u8>>,
-) -> Result<Vec<(&'static str, Vec<u8>)>> {
+/// The existing image stands if it has the same machine code, because nvcc may number the
+/// registers of the PTX beside it differently from run to run, and each image adds 2 MB to the history.
+fn build(architectures: &[String], kernels: &[&str]) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let toolkit = Toolkit::find()?;
     let (mut image, log) = compile(
         nvcc(&toolkit, architectures),
@@ -100,7 +96,7 @@ fn build(
         "the image has {} bytes, too many to publish",
         image.len()
     );
-    if let Some(existing) = existing
+    if let Ok(existing) = fs::read(root().join(IMAGE))
         && machine_code(&toolkit, &existing)? == machine_code(&toolkit, &image)?
     {
         image = existing;
@@ -156,7 +152,7 @@ fn build(
 pub fn write_images(architectures: &[String]) -> Result<()> {
     let (header, kernels) = header::generate();
     fs::write(root().join(HEADER), header)?;
-    for (path, contents) in build(architectures, &kernels, None)? {
+    for (path, contents) in build(architectures, &kernels)? {
         fs::write(root().join(path), contents)?;
     }
     eprintln!("{REPORT} lists the registers, spills, stack and shared memory of each kernel");
@@ -175,7 +171,7 @@ pub fn check_images(architectures: &[String]) -> Result<()> {
     };
     let (header, kernels) = header::generate();
     same(HEADER, header.as_bytes())?;
-    build(architectures, &kernels, fs::read(root().join(IMAGE)).ok())?
+    build(architectures, &kernels)?
         .iter()
         .try_for_each(|(path, contents)| same(path, contents))
 }
