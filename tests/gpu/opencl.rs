@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use dlkern::driver::Reason;
+use dlkern::driver::{Api, Reason};
 use dlkern::{DType, Device, Error, Grid, Module, Param, Tensor};
 
 use crate::common::{self, Fixtures};
@@ -16,26 +16,58 @@ fn files(folder: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-fn gathers() {
+fn copies() {
     let device = Device::named("opencl").unwrap();
-    let a = Tensor::from_slice(&device, &[5.0f32, 6.0], &[2]).unwrap();
-    let picked = a
-        .gather(&Tensor::from_slice(&device, &[1, 0], &[2]).unwrap(), 0)
-        .unwrap();
-    assert_eq!(picked.to_vec::<f32>().unwrap(), [6.0, 5.0]);
+    let a = Tensor::from_slice(&device, &[5, 6, 7, 8], &[2, 2]).unwrap();
+    let turned = a.transpose(0, 1).unwrap().contiguous().unwrap();
+    assert_eq!(turned.to_vec::<i32>().unwrap(), [5, 7, 6, 8]);
+}
+
+/// Has PoCL act as a lesser device, which must be refused with these words when it is opened.
+fn assert_refused(setting: (&str, &str), words: &[&str]) {
+    if !have_opencl() {
+        return;
+    }
+    if !Api::OpenCl.probe().unwrap().version.contains("PoCL") {
+        return common::skip("only PoCL can be told to act as a lesser device");
+    }
+    common::in_child(
+        |child| _ = child.envs([setting, ("DLKERN_CACHE_DIR", "")]),
+        || {
+            for _ in 0..2 {
+                assert_says(Device::named("opencl").unwrap_err(), words);
+            }
+        },
+    );
+}
+
+#[test]
+fn a_device_with_small_work_groups_does_not_open() {
+    assert_refused(
+        ("POCL_MAX_WORK_GROUP_SIZE", "128"),
+        &["work-groups of 128", "need 256"],
+    );
+}
+
+#[test]
+fn a_device_whose_compiler_rejects_the_kernels_does_not_open() {
+    assert_refused(
+        ("POCL_EXTRA_BUILD_FLAGS", "-Dplace_of=1"),
+        &["clBuildProgram", "build log"],
+    );
 }
 
 #[test]
 fn programs_are_cached_and_a_damaged_cache_is_rebuilt() {
     if std::env::var_os("DLKERN_TEST_CHILD").is_some() {
-        return gathers();
+        return copies();
     }
     if !have_opencl() {
         return;
     }
     let fixtures = Fixtures::new();
     let run =
-        |cache: &Path| common::in_child(|child| _ = child.env("DLKERN_CACHE_DIR", cache), gathers);
+        |cache: &Path| common::in_child(|child| _ = child.env("DLKERN_CACHE_DIR", cache), copies);
     let cache = fixtures.dir().join("cache");
     run(&cache);
     let [file] = &files(&cache)[..] else {

@@ -74,6 +74,14 @@ pub struct Builtin {
     pub source: &'static str,
 }
 
+#[cfg(feature = "opencl")]
+impl Builtin {
+    /// The threads in a block of every one.
+    pub const THREADS: u64 = BLOCK as u64;
+    /// The one that nearly every program needs, since it also makes zeros.
+    pub const COPY: Self = kernel::copy.builtin;
+}
+
 /// A [`Builtin`] whose parameters are a `P` and which takes `BUFFERS` buffers.
 pub struct Typed<P, const BUFFERS: usize> {
     pub builtin: Builtin,

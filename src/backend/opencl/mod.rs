@@ -11,12 +11,15 @@ use super::gpu::{Builtin, Program, Queue, failure, id_of, lock};
 use super::{Allocation, Handle, Owner, Replay};
 use crate::driver::opencl::api::*;
 use crate::driver::opencl::{self, integer};
-use crate::driver::{Api, DeviceInfo, c_text};
+use crate::driver::{Api, DeviceInfo, Reason, Unavailable, c_text};
 use crate::{Error, Result};
 
 /// Drivers find memory for a buffer only at its first use. From this size on we use it at once,
 /// so that running out is the allocation's error and not a later op's.
 const EAGER_BYTES: usize = 64 << 20;
+
+/// What OpenCL's full profile promises. The kernels use up to 25 KiB.
+const LOCAL_BYTES: u64 = 32 << 10;
 
 /// One OpenCL device, with its context and its queue.
 pub(crate) struct OpenClQueue {
@@ -34,12 +37,39 @@ pub(crate) struct OpenClQueue {
 }
 
 impl OpenClQueue {
+    /// Opens a device. This compiles the headers that all kernels share, so that a driver which
+    /// cannot is refused here, where `auto` passes over it, and not at its first op.
     pub fn open(info: &'static DeviceInfo) -> Result<&'static Self> {
+        // Each new attempt would take as long, and leave another context behind.
+        static REFUSED: Mutex<Vec<(&DeviceInfo, Error)>> = Mutex::new(Vec::new());
+        let mut refused = lock(&REFUSED);
+        if let Some((_, why)) = refused.iter().find(|(other, _)| *other == info) {
+            return Err(why.clone());
+        }
+        let queue = Self::new(info)?;
+        queue
+            .builtin(&Builtin::COPY)
+            .inspect_err(|why| refused.push((info, why.clone())))?;
+        Ok(queue)
+    }
+
+    fn new(info: &'static DeviceInfo) -> Result<&'static Self> {
         let driver = opencl::driver()?;
         let (table, (platform, device)) = (&driver.api, driver.handles[info.index]);
         let fail = |error| failure(id_of(info), error);
         // SAFETY: the handle came from this library.
         let value = |which| unsafe { table.device_value(device, which) }.map_err(fail);
+        let threads = integer(&value(CL_DEVICE_MAX_WORK_GROUP_SIZE)?);
+        let local_bytes = integer(&value(CL_DEVICE_LOCAL_MEM_SIZE)?);
+        if threads < Builtin::THREADS || local_bytes < LOCAL_BYTES {
+            let message = format!(
+                "\"{}\" has work-groups of {threads} with {local_bytes} bytes of local memory, \
+                 and the kernels need {} with {LOCAL_BYTES}",
+                info.name,
+                Builtin::THREADS,
+            );
+            return Err(Unavailable::new(Api::OpenCl, Reason::NoDevice, message).into());
+        }
         let exact =
             integer(&value(CL_DEVICE_SINGLE_FP_CONFIG)?) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
         let versions = [
