@@ -3,6 +3,7 @@
 use super::abi::{self, Format, Recipe};
 use crate::data::blocks::{BlockSpec, Codes, Field, Scale, SubScales};
 use crate::data::{DType, Quant};
+use crate::{Error, Result};
 
 /// Each format's parameters, in the order of [`Quant::ALL`].
 pub(super) struct Formats([Format; Quant::ALL.len()]);
@@ -28,11 +29,22 @@ impl Formats {
         }))
     }
 
-    /// The format of `dtype`, which kernels ignore for a dense one.
-    pub fn of(&self, dtype: DType) -> Format {
-        dtype
-            .quant()
-            .map_or_else(Format::default, |quant| self.0[quant as usize])
+    /// The format of `dtype`, which kernels ignore for a dense one, for blocks that lie a whole
+    /// number of blocks past an address with the low bits `base`.
+    pub fn of(&self, dtype: DType, base: i64) -> Result<Format> {
+        let Some(quant) = dtype.quant() else {
+            return Ok(Format::default());
+        };
+        let mut format = self.0[quant as usize];
+        format.align = 1 << (i64::from(format.align) | base).trailing_zeros();
+        // Codes can be read byte by byte, but an f16 scale is always read whole.
+        if format.align == 1 && format.scale_kind == abi::SCALE_HALF {
+            return Err(Error::Invalid {
+                what: "address",
+                problem: format!("{quant} data on a GPU must be aligned to 2 bytes"),
+            });
+        }
+        Ok(format)
     }
 }
 

@@ -64,7 +64,7 @@ impl Gpu {
             n: n as i64,
             k: k as i64,
             scales_at: 0,
-            format: self.formats.of(b.dtype),
+            format: self.format(b)?,
             team: team as i32,
         };
         let quantised = b.dtype.quant().is_some();

@@ -15,7 +15,7 @@ mod vendor;
 
 use super::{Gpu, abi};
 use crate::Result;
-use crate::backend::{Args, Kernel};
+use crate::backend::{Args, DeviceId, Kernel, Operand};
 use crate::data::DType;
 
 const BLOCK: usize = abi::BLOCK as usize;
@@ -51,6 +51,20 @@ pub(super) fn reads_indices(kernel: &Kernel, args: Args<'_>) -> bool {
 }
 
 impl Gpu {
+    /// The low bits of the address that an operand's offset counts from. They are zero for our own
+    /// memory, but a host's pointer may have no more than its dtype's alignment.
+    fn base_bits(&self, operand: &Operand) -> i64 {
+        match self.queue.id() {
+            // Its handles are no addresses, and its buffers are aligned for every type.
+            DeviceId::OpenCl(_) => 0,
+            _ => (operand.handle.0.addr() % 16) as i64,
+        }
+    }
+
+    fn format(&self, operand: &Operand) -> Result<abi::Format> {
+        self.formats.of(operand.dtype, self.base_bits(operand))
+    }
+
     pub(super) unsafe fn plan(&self, kernel: &Kernel, args: Args<'_>) -> Result<()> {
         let (out, a) = (&args[0], &args[1]);
         // SAFETY: see the module's note.

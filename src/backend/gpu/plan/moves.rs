@@ -15,7 +15,7 @@ const MAX_FUSED_REPEATS: i64 = 32;
 const MAX_OWNERS: usize = 256;
 
 /// Restates rows of `len` elements as rows of the widest pieces that all their addresses allow.
-/// `also` holds the bits of any other offset that will be added. Gives their size and number.
+/// `also` holds the bits of the bases and of any other offset. Gives their size and number.
 fn widest_units(out: &mut abi::Operand, a: &mut abi::Operand, len: usize, also: i64) -> (i32, i64) {
     let size = out.row.dtype & 15;
     if !is_dense(&out.row) || !is_dense(&a.row) {
@@ -68,7 +68,8 @@ impl Gpu {
             },
             len,
         ) = Rows::elementwise(out.shape(), operands);
-        let (unit, units) = widest_units(&mut to, &mut from, len, 0);
+        let bases = self.base_bits(out) | self.base_bits(a);
+        let (unit, units) = widest_units(&mut to, &mut from, len, bases);
         let (mut repeats, mut repeat_stride) = (1, 0);
         let repeated =
             |&axis: &usize| from.strides[axis] == 0 && rows.lens[axis] <= MAX_FUSED_REPEATS;
@@ -106,10 +107,10 @@ impl Gpu {
         let (mut to, mut from) = (matrix(out).stack, matrix(a).stack);
         (to.strides[0], to.strides[1], from.strides[1]) =
             (stride(out, 1), stride(out, 2), stride(a, 2));
-        let index_stride = stride(a, 1);
+        let (index_stride, bases) = (stride(a, 1), self.base_bits(out) | self.base_bits(a));
         let (unit, units) = match a.dtype.quant() {
             Some(_) => (0, (len(a, 0) / PACK) as i64),
-            None => widest_units(&mut to, &mut from, len(a, 0), index_stride),
+            None => widest_units(&mut to, &mut from, len(a, 0), bases | index_stride),
         };
         let params = abi::GatherParams {
             out: to,
@@ -119,7 +120,7 @@ impl Gpu {
             units,
             limit: len(a, 1) as i64,
             index_stride,
-            format: self.formats.of(a.dtype),
+            format: self.format(a)?,
             unit,
         };
         let blocks = blocks_for((params.rows.count * units) as usize);

@@ -67,14 +67,14 @@ impl Gpu {
             position_stride,
             op,
         };
-        let packed = |dtype| abi::BlockParams {
+        let packed = |format| abi::BlockParams {
             out: to,
             a: from,
             rows: rows.axes,
             len: row_len as i64,
             position,
             position_stride,
-            format: self.formats.of(dtype),
+            format,
         };
         let pair = [Some(out.handle), Some(a.handle)];
         // SAFETY: see the module's note; the kernels check the position.
@@ -87,7 +87,7 @@ impl Gpu {
                     &dense(),
                 )
             } else if out.dtype.quant().is_some() {
-                let params = packed(out.dtype);
+                let params = packed(self.format(out)?);
                 self.run(
                     &kernel::quantize,
                     blocks(params.format.group as usize),
@@ -95,7 +95,12 @@ impl Gpu {
                     &params,
                 )
             } else if a.dtype.quant().is_some() {
-                self.run(&kernel::dequantize, blocks(PACK), pair, &packed(a.dtype))
+                self.run(
+                    &kernel::dequantize,
+                    blocks(PACK),
+                    pair,
+                    &packed(self.format(a)?),
+                )
             } else {
                 self.run(&kernel::convert, blocks(1), pair, &dense())
             }
