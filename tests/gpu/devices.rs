@@ -2,7 +2,7 @@
 //! only on the device that `DLKERN_TEST_DEVICE` names.
 
 use dlkern::ops::{Attention, Rope};
-use dlkern::{DType, Device, DeviceId, Error, Quant, Route, Tensor};
+use dlkern::{DType, Device, DeviceId, Error, Layout, Quant, Route, Tensor};
 
 use crate::own_kernels::*;
 use crate::support::*;
@@ -239,4 +239,22 @@ fn events_time_the_stream(device: &Device) {
         device.capture(|| stream.record()),
         Err(Error::Capture(_))
     ));
+}
+
+#[test]
+fn blocks_at_an_odd_address_are_refused_and_do_not_fault() {
+    with_kernels("", || {
+        let device = Device::named("cuda").unwrap();
+        let bytes = Tensor::zeros(&device, DType::U8, &[40]).unwrap();
+        let block_at = |shift| {
+            let address = bytes.view().as_ptr()?.wrapping_byte_add(shift);
+            let (dtype, layout) = (Quant::Q8_0.into(), Layout::contiguous(&[32])?);
+            // SAFETY: the block's 34 bytes lie within `bytes`, which nothing writes.
+            unsafe { Tensor::from_raw(&device, address, dtype, layout, bytes.clone()) }?
+                .dequantize()?
+                .to_vec::<f32>()
+        };
+        assert_says(block_at(1).unwrap_err(), &["q8_0", "aligned to 2 bytes"]);
+        assert_eq!(block_at(2).unwrap(), [0.0; 32]);
+    });
 }

@@ -10,11 +10,13 @@ use std::io::Write;
 use std::sync::LazyLock;
 
 use dlkern::ops::{InPlace, Input};
-use dlkern::{CpuOptions, DType, Device, Dispatch, Isa, Op, Result, Route, View, ViewMut};
+use dlkern::{
+    CpuOptions, DType, Device, DeviceId, Dispatch, Isa, Op, Result, Route, View, ViewMut,
+};
 
 pub use data::{Data, SPECIALS, round};
 use fence::Edge;
-use place::{Place, Placed, Site};
+use place::{Home, Place, Placed, Site};
 pub use want::Want;
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -172,21 +174,28 @@ impl<'a> Case<'a> {
 
     #[track_caller]
     pub fn run(self, call: impl Fn(Operands<'_>) -> Result<Dispatch>) {
-        for (index, places) in self.layouts().iter().enumerate() {
+        let layouts = self.layouts();
+        for (index, places) in layouts.iter().enumerate() {
             // The composed route is made of ops that have cases of their own.
             let taken = |(_, route): &(Device, Route)| {
                 *route == Route::Builtin || self.composed && index < 2
             };
             for (device, route) in routes(self.op).filter(taken) {
                 for in_place in [false, true] {
-                    let edge = match (index, in_place) {
-                        (0, true) | (3, _) => Edge::Start,
-                        _ => Edge::End,
+                    let home = match (device.id(), route, index, in_place) {
+                        (DeviceId::Cpu, Route::Builtin, 3, _)
+                        | (DeviceId::Cpu, Route::Builtin, 0, true) => Home::Fenced(Edge::Start),
+                        (DeviceId::Cpu, Route::Builtin, ..) => Home::Fenced(Edge::End),
+                        (DeviceId::Cuda(_), _, 3, _) => Home::Adopted,
+                        _ => Home::Own,
                     };
-                    let is_cpu_kernel = device.isa().is_some() && route == Route::Builtin;
-                    let fence = is_cpu_kernel.then_some(edge);
+                    // Dense operands leave nothing but the pointer itself to stop a wide load.
+                    let places = match home {
+                        Home::Adopted => &layouts[0],
+                        _ => places,
+                    };
                     if (!in_place || self.in_place && index < 2) && sampled() {
-                        self.run_once(&device, route, (places, fence), in_place, &call);
+                        self.run_once(&device, route, (places, home), in_place, &call);
                     }
                 }
             }
@@ -198,7 +207,7 @@ impl<'a> Case<'a> {
         &self,
         device: &Device,
         route: Route,
-        (places, fence): (&[Place], Option<Edge>),
+        (places, home): (&[Place], Home),
         in_place: bool,
         call: &dyn Fn(Operands<'_>) -> Result<Dispatch>,
     ) {
@@ -210,7 +219,7 @@ impl<'a> Case<'a> {
             ..
         } = self;
         let what = format!(
-            "{op} {route} on {}: {inputs:?} {detail} as {places:?}, fence: {fence:?}, in place: {in_place}",
+            "{op} {route} on {}: {inputs:?} {detail} as {places:?} in {home:?} memory, in place: {in_place}",
             label(device)
         );
         if *REPORT {
@@ -219,7 +228,7 @@ impl<'a> Case<'a> {
         let site = |place| Site {
             device,
             place,
-            fence,
+            home,
         };
         let placed: Vec<Placed> = inputs
             .iter()

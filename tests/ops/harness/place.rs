@@ -4,7 +4,7 @@
 //! result, and a stray or missing write shows. A fenced operand also touches an inaccessible page
 //! with its first or last element, which catches the reads that spoil nothing.
 
-use dlkern::{DType, Device, Layout, Tensor, View, ViewMut};
+use dlkern::{DType, Device, Layout, Quant, Tensor, View, ViewMut};
 
 use super::data::{Data, indices};
 use super::fence::{Edge, Fenced};
@@ -73,14 +73,24 @@ impl Place {
     }
 
     /// How many blocks of a gap come before the operand.
-    fn lead(self, fence: Option<Edge>) -> usize {
-        match (fence, self) {
-            (Some(Edge::Start), _) => 0,
-            (Some(Edge::End), Self::Padded) => 3,
-            (Some(Edge::End), Self::Shifted) => 2,
+    fn lead(self, home: Home) -> usize {
+        match (home, self) {
+            (Home::Fenced(Edge::Start), _) => 0,
+            (Home::Fenced(Edge::End), Self::Padded) => 3,
+            (Home::Fenced(Edge::End), Self::Shifted) => 2,
             _ => 1,
         }
     }
+}
+
+/// Whose memory an operand is in.
+#[derive(Clone, Copy, Debug)]
+pub enum Home {
+    Own,
+    /// A slice, on the CPU.
+    Fenced(Edge),
+    /// A CUDA pointer with the least alignment that its dtype allows, and nothing after its end.
+    Adopted,
 }
 
 /// Where an operand goes.
@@ -88,8 +98,7 @@ impl Place {
 pub struct Site<'a> {
     pub device: &'a Device,
     pub place: Place,
-    /// Only on the CPU.
-    pub fence: Option<Edge>,
+    pub home: Home,
 }
 
 impl Site<'_> {
@@ -103,7 +112,7 @@ impl Site<'_> {
 
     fn fill(self, dtype: DType, shape: &[usize], data: Option<&Data>, writable: bool) -> Placed {
         let (place, backing) = self.place.backing(dtype, shape);
-        let lead = place.lead(self.fence) * dtype.block_len();
+        let lead = place.lead(self.home) * dtype.block_len();
         let mut bytes = vec![POISON; dtype.len_bytes(&backing).unwrap()];
         let cells = vec![0u8; backing.iter().product()];
         let cells = View::new(&cells, &backing).unwrap();
@@ -113,9 +122,10 @@ impl Site<'_> {
                 bytes[at..][..len].copy_from_slice(&data.bytes[dense..][..len])
             });
         }
-        let memory = match self.fence {
-            Some(edge) => Memory::Fenced(Fenced::new(&bytes, edge, writable)),
-            None => {
+        let memory = match self.home {
+            Home::Fenced(edge) => Memory::Fenced(Fenced::new(&bytes, edge, writable)),
+            Home::Adopted => Memory::Tensor(Box::new(adopt(self.device, dtype, &backing, &bytes))),
+            Home::Own => {
                 let tensor = Tensor::from_bytes(self.device, dtype, &backing, &bytes);
                 Memory::Tensor(Box::new(tensor.unwrap()))
             }
@@ -129,6 +139,20 @@ impl Site<'_> {
             memory,
         }
     }
+}
+
+fn adopt(device: &Device, dtype: DType, shape: &[usize], bytes: &[u8]) -> Tensor {
+    let shift = match dtype.quant() {
+        None => dtype.block_bytes(),
+        Some(Quant::Mxfp4 | Quant::Nvfp4) => 1,
+        Some(_) => 2,
+    };
+    let all = [&vec![POISON; shift], bytes].concat();
+    let owner = Tensor::from_slice(device, &all, &[all.len()]).unwrap();
+    let address = owner.view().as_ptr().unwrap().wrapping_byte_add(shift);
+    let layout = Layout::contiguous(shape).unwrap();
+    // SAFETY: the values lie there in `owner`, which nothing else can reach.
+    unsafe { Tensor::from_raw_mut(device, address.cast_mut(), dtype, layout, owner) }.unwrap()
 }
 
 /// Visits each run of adjacent bytes: its place in row-major order, its place in memory, its length.
