@@ -26,7 +26,8 @@ impl Fenced {
     pub fn new(bytes: &[u8], edge: Edge, writable: bool) -> Self {
         // SAFETY: this only asks for a number.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let open = page..page + bytes.len().next_multiple_of(page);
+        // At least one page, since qemu refuses to protect none.
+        let open = page..page + bytes.len().max(1).next_multiple_of(page);
         let start = match edge {
             Edge::Start => open.start,
             Edge::End => open.end - bytes.len(),
