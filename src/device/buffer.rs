@@ -90,6 +90,11 @@ impl Device {
         let allocation = self
             .backend()
             .alloc(len_bytes, zeroed || self.is_capturing())?;
+        #[cfg(feature = "cuda")]
+        let allocation = match &self.shared.stream {
+            Some(stream) => stream.frees(allocation),
+            None => allocation,
+        };
         Ok(Buffer::new(self.id(), allocation))
     }
 }

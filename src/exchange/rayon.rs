@@ -7,6 +7,8 @@ use crate::backend::cpu::Threads;
 /// The rayon pool in which an op is called, or else the global one. A `rayon::ThreadPool` of your
 /// own is a [`Threads`] too.
 ///
+/// An op is shared among at most as many threads as that pool had where the device was made.
+///
 /// ```
 /// use dlkern::{CpuOptions, Device, Rayon};
 ///

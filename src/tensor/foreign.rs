@@ -55,6 +55,9 @@ impl<'a> View<'a> {
     }
 
     /// The address of the first element, on the CPU or a CUDA device.
+    ///
+    /// Use a CUDA tensor's address on [the stream](Device::cuda_stream) of the handle that made it:
+    /// that is where its values are ready, and where it is freed.
     pub fn as_ptr(&self) -> Result<*const c_void> {
         has_addresses(self.0.device())?;
         Ok(self.0.operand.address().cast_const().cast())

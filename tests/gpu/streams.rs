@@ -91,6 +91,11 @@ fn values(tensor: dlkern::Result<Tensor>) -> Vec<f32> {
     tensor.unwrap().to_vec().unwrap()
 }
 
+/// The same memory, no longer holding its first handle.
+fn moved(tensor: Tensor, device: &Device) -> Tensor {
+    tensor.to_device(device).unwrap()
+}
+
 /// Frees device memory at once, which the test driver does not hold back for queued kernels.
 struct Freed(CUdeviceptr);
 
@@ -151,16 +156,37 @@ fn tensors_pass_between_streams_in_order_and_outlive_them() {
                 total = total.to_device(device).unwrap().add(&x).unwrap();
             }
             drop(x);
-            let total = [total].map(|total| total.to_device(&host.device).unwrap());
+            let total = moved(total, &host.device);
             drop(a);
             // SAFETY: these are the test driver's entries, and no handle has the stream.
             unsafe {
                 let extra = Extra::open(&*Api::Cuda.probe().unwrap().path).unwrap();
                 assert_eq!(extra.cuStreamDestroy_v2(first), 0);
             }
-            assert_eq!(values(total[0].copy()), [6.0, 12.0, 18.0, 24.0]);
+            assert_eq!(values(total.copy()), [6.0, 12.0, 18.0, 24.0]);
         });
     }
+}
+
+#[test]
+fn a_result_is_freed_after_the_hosts_own_use_of_it() {
+    with_kernels("", || {
+        let host = Host::new("cuda");
+        let x = Tensor::zeros(&host.device, F32, &[LEN]).unwrap();
+        for handle_goes_first in [false, true] {
+            let (stream, device) = host.stream();
+            let y = x.to_device(&device).unwrap().neg().unwrap();
+            let mut y = moved(y, &host.device);
+            x.neg().unwrap();
+            let address = y.view_mut().unwrap().as_mut_ptr().unwrap();
+            host.send(stream, address, &[1.0; LEN]);
+            let _kept = Some(device).filter(|_| !handle_goes_first);
+            drop(y);
+            host.device.sync().unwrap();
+            // SAFETY: the stream lives.
+            assert_eq!(unsafe { host.api.cuStreamSynchronize(stream) }, 0);
+        }
+    });
 }
 
 #[test]

@@ -109,9 +109,11 @@ impl Drop for Memory {
         // SAFETY: the address is freed once, and after all work that is queued.
         queue.context.release(|| unsafe {
             match &queue.pool {
-                Some(pool) => queue.after_all(|stream| (pool.free)(self.address, stream)),
+                Some(pool) => queue
+                    .enqueue(|stream| Ok((pool.free)(self.address, stream)))
+                    .unwrap_or_default(),
                 None => {
-                    queue.drain();
+                    let _ = queue.wait();
                     queue.context.api().cuMemFree_v2(self.address)
                 }
             }

@@ -6,9 +6,10 @@
 //! keeps to one stream pays for no event.
 
 use std::cell::Cell;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use super::CudaQueue;
+use crate::backend::{Allocation, Owner};
 use crate::driver::cuda::api::*;
 use crate::{Error, Result};
 
@@ -95,22 +96,11 @@ impl CudaQueue {
         }
     }
 
-    /// As [`enqueue`](Self::enqueue), for a destructor, to which any stream will do.
-    pub(super) fn after_all<T>(&self, call: impl FnOnce(CUstream) -> T) -> T {
-        call(self.order.read().stream)
-    }
-
     /// Waits for all earlier work.
     pub(super) fn wait(&self) -> Result<()> {
         let stream = self.enqueue(Ok)?;
         // SAFETY: it is the queue's own stream, or one that this thread's `HostStream` vouches for.
         unsafe { super::call!(self.context, cuStreamSynchronize(stream)) }
-    }
-
-    /// As [`wait`](Self::wait), for a destructor.
-    pub(super) fn drain(&self) -> CUresult {
-        // SAFETY: the latest stream lives while the order is locked.
-        self.after_all(|stream| unsafe { self.context.api().cuStreamSynchronize(stream) })
     }
 
     #[inline]
@@ -179,6 +169,23 @@ impl HostStream {
         self.stream
     }
 
+    /// Has `memory` freed on this stream, and so after the host's own work on it there.
+    pub fn frees(self: &Arc<Self>, memory: Allocation) -> Allocation {
+        /// It keeps no stream alive. One that is gone has been waited for.
+        struct OnStream(Weak<HostStream>, Option<Owner>);
+        impl Drop for OnStream {
+            fn drop(&mut self) {
+                let stream = self.0.upgrade();
+                let _diverted = stream.as_deref().map(HostStream::enter);
+                drop(self.1.take());
+            }
+        }
+        Allocation {
+            handle: memory.handle,
+            owner: Owner::Other(Box::new(OnStream(Arc::downgrade(self), Some(memory.owner)))),
+        }
+    }
+
     /// Sends this thread's work to the stream. `self` must outlive the result.
     pub fn enter(&self) -> Diversion {
         Diversion {
@@ -196,9 +203,14 @@ impl Drop for HostStream {
             return;
         }
         let (_current, mut latest) = (queue.context.enter(), queue.order.write());
-        if latest.stream == self.stream && queue.change(&mut latest, queue.stream).is_err() {
-            // SAFETY: the stream still lives. If this fails too, the context runs nothing any more.
-            unsafe { queue.context.api().cuStreamSynchronize(self.stream) };
+        let mut turn_to =
+            |stream| latest.stream == stream || queue.change(&mut latest, stream).is_ok();
+        // The host may have queued work on our tensors, which must stay in the order.
+        if !(turn_to(self.stream) && turn_to(queue.stream)) {
+            for stream in [latest.stream, self.stream] {
+                // SAFETY: both still live. If this fails too, the context runs nothing any more.
+                unsafe { queue.context.api().cuStreamSynchronize(stream) };
+            }
             latest.stream = queue.stream;
         }
     }

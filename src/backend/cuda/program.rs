@@ -90,7 +90,7 @@ impl Drop for Module {
             && self.handle != queue.builtins
         {
             queue.context.release(|| {
-                queue.drain();
+                let _ = queue.wait();
                 // SAFETY: no kernel of this module is left, and those launched have finished.
                 unsafe { unload(self.handle) }
             });

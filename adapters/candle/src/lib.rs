@@ -1,0 +1,15 @@
+#![doc = include_str!("../README.md")]
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+pub mod attention;
+#[allow(unsafe_code)]
+mod bridge;
+mod device;
+pub mod ops;
+pub mod quantized;
+pub mod rotary_emb;
+
+pub use device::{device, set_device};
+#[doc(no_inline)]
+pub use dlkern;
