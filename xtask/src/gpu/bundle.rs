@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::{ARCHITECTURES, library};
+use crate::dlpack;
 use crate::shell::{self, cargo, root, run};
 
 const MAX_BYTES: u64 = 40 << 20;
@@ -57,7 +58,7 @@ pub fn bundle(BundleArgs { profile }: &BundleArgs) -> Result<()> {
     collect(
         &folder,
         profile,
-        &["--features=cli", "--bin=dlkern", "--test=ops", "--test=gpu"],
+        &["--all-features", "--bin=dlkern", "--test=ops", "--test=gpu"],
         &["dlkern", "ops", "gpu"],
     )?;
     collect(
@@ -70,6 +71,11 @@ pub fn bundle(BundleArgs { profile }: &BundleArgs) -> Result<()> {
         Some(&folder.join("libkernels-cuda.so")),
         &ARCHITECTURES.map(String::from),
     )?;
+    run(Command::new("strip")
+        .arg(dlpack::library(profile)?)
+        .arg("-o")
+        .arg(folder.join("libdlpack.so")))?;
+    fs::copy(dlpack::script(), folder.join("check_dlpack.py"))?;
     fs::copy(root().join("xtask/src/gpu/run.sh"), folder.join("run.sh"))?;
     run(Command::new("cp")
         .arg("-R")

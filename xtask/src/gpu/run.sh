@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs dlkern on this machine's GPU. Each part takes ten minutes at most, and the default is both:
 #   run.sh tests      the tests, and dlkern's own benchmarks
-#   run.sh pytorch    the benchmarks beside PyTorch, with $PYTHON or python3
+#   run.sh pytorch    DLPack and the benchmarks beside PyTorch, with $PYTHON or python3
 # Logs go to $OUT, or else to results/ beside this script. Without a GPU it fails.
 set -u
 part=${1:-both}
@@ -81,6 +81,7 @@ if [[ $part == both ]] && ! { [[ $device == cuda ]] && "$python" -c 'import torc
     echo "skipped pytorch: it needs CUDA, and PyTorch in $python"
 elif [[ $part != tests ]]; then
     [[ $part == both ]] && deadline=$((SECONDS + deadline))
+    step dlpack 40 "$python" check_dlpack.py "$here/libdlpack.so" cuda
     step pytorch 580 "$python" -u -m versus --json "$OUT/pytorch.json"
 fi
 
