@@ -231,6 +231,7 @@ fn an_adopted_tensor_replays_on_the_hosts_stream_and_is_given_back_last() {
 
         let (graph, doubled) = device.capture(|| input.add(&input)).unwrap();
         drop(input);
+        host.device.sync().unwrap();
         host.send(stream, x, &[5.0, 6.0, 7.0, 8.0]);
         graph.replay().unwrap();
         assert_eq!(Arc::strong_count(&alive), 2);
