@@ -56,6 +56,11 @@ LLAMA3 = {
 }
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
+LONG = {
+    "type": "longrope",
+    "short_factor": [1.1, 1.3, 2.0],
+    "long_factor": [1.5, 4.0, 9.0],
+}
 
 # Each model is written as version 4 of transformers would, which version 5 reads and saves in its own way.
 MODELS: dict[str, Json] = {
@@ -69,6 +74,10 @@ MODELS: dict[str, Json] = {
         "model_type": "gemma3_text", "num_hidden_layers": 3, "sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 8,
         "rope_theta": 1000.0, "rope_local_base_freq": 50.0, "rope_scaling": LINEAR,
     },
+    "phi3": {
+        "model_type": "phi3", "hidden_size": 32, "pad_token_id": 0, "rope_theta": 100.0, "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 23, "rope_scaling": LONG,
+    },
 }  # fmt: skip
 # Other settings for the same weights.
 VARIANTS: dict[str, dict[str, Json]] = {
@@ -80,7 +89,11 @@ VARIANTS: dict[str, dict[str, Json]] = {
     },
     "mistral": {"unlimited": {"sliding_window": None}, "alternating": {"layer_types": ["full_attention", "sliding_attention"]}},
     "qwen2": {"windows": {"use_sliding_window": True}},
-    "qwen3": {"tuned": {"rope_scaling": YARN | {"rope_type": "yarn", "beta_fast": 4, "beta_slow": 0.5, "attention_factor": 1.3, "truncate": False}}},
+    "qwen3": {
+        "tuned": {"rope_scaling": YARN | {"rope_type": "yarn", "beta_fast": 4, "beta_slow": 0.5, "attention_factor": 1.3, "truncate": False}},
+        "deepseek": {"rope_scaling": YARN | {"rope_type": "yarn", "attn_factor": 0.878}},
+    },
+    "phi3": {"short": {"original_max_position_embeddings": 24}, "plain": {"rope_scaling": None, "sliding_window": 5}},
     "gemma2": {"scaled": {"query_pre_attn_scalar": 20, "final_logit_softcapping": None}},
     "gemma3": {"scaled": {"query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0, "sliding_window_pattern": 3}},
 }  # fmt: skip
@@ -100,6 +113,7 @@ PATTERNS = {
     "llama-bpe": rf"{CONTRACTIONS}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}",
     "qwen2": rf"{CONTRACTIONS}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}",
     "tekken": rf"{SPLIT}{UPPER}*{LOWER}+|{SPLIT}{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}",
+    "gpt-4o": rf"{SPLIT}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}",
 }
 SPECIALS = ["<unk>", "<s>", "</s>"]
 
@@ -291,13 +305,20 @@ def make_tokenizer(name: str, tokenizer: Tokenizer) -> None:
     folder = FIXTURES / "tokenizers" / name
     folder.mkdir(parents=True)
     tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
-    if name not in ("qwen2", "smollm"):
+    if name == "phi3":
+        tokenizer.add_special_tokens(
+            [
+                AddedToken(text, rstrip=text != "<|endoftext|>", normalized=False)
+                for text in ("</s>", "<think>", "<|endoftext|>")
+            ]
+        )
+    if name not in ("qwen2", "smollm", "gpt-4o"):
         tokenizer.post_processor = processors.TemplateProcessing(
             "<s> $A", "<s> $A <s> $B", [("<s>", 1)]
         )
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     family = {
-        "model_type": "gemma2" if name == "gemma" else "llama",
+        "model_type": {"gemma": "gemma2", "phi3": "phi3"}.get(name, "llama"),
         "bos_token_id": 1,
         "rms_norm_eps": 1e-6,
     }
@@ -347,7 +368,8 @@ def main() -> None:
     make_deployed(byte_pairs("smollm"))
     for name in [*PATTERNS, "smollm"]:
         make_tokenizer(name, byte_pairs(name))
-    make_tokenizer("llama", sentence_pieces(leading_space=True))
+    for name in "llama", "phi3":
+        make_tokenizer(name, sentence_pieces(leading_space=True))
     make_tokenizer("gemma", sentence_pieces(leading_space=False))
     make_smollm2_sample()
 

@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "gemma2": gguf.MODEL_ARCH.GEMMA2,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "phi3": gguf.MODEL_ARCH.PHI3,
 }
 
 
@@ -69,7 +70,8 @@ def rope_parameters(config: Json) -> tuple[Json, float | None]:
 
 def write_rope(writer: gguf.GGUFWriter, config: Json) -> None:
     rope, local = rope_parameters(config)
-    dim, kind = head_dim(config), rope["rope_type"]
+    part = (config | rope).get("partial_rotary_factor", 1)
+    dim, kind = int(head_dim(config) * part), rope["rope_type"]
     writer.add_rope_dimension_count(dim)
     writer.add_rope_freq_base(rope["rope_theta"])
     if local:
@@ -86,6 +88,18 @@ def write_rope(writer: gguf.GGUFWriter, config: Json) -> None:
             "rope_freqs.weight",
             (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32),
         )
+    elif kind == "longrope":
+        original = config["original_max_position_embeddings"]
+        stretch = config["max_position_embeddings"] / original
+        writer.add_rope_scaling_orig_ctx_len(original)
+        writer.add_rope_scaling_attn_factors(
+            np.sqrt(1 + np.log(stretch) / np.log(original))
+        )
+        for length in "short", "long":
+            writer.add_tensor(
+                f"rope_factors_{length}.weight",
+                np.array(rope[f"{length}_factor"], np.float32),
+            )
     elif kind != "default":
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rope["factor"])
@@ -96,6 +110,9 @@ def write_rope(writer: gguf.GGUFWriter, config: Json) -> None:
 
 
 def write_config(writer: gguf.GGUFWriter, config: Json) -> None:
+    if config["model_type"] == "phi3":
+        # llama.cpp knows Phi-3's tokenizer by the model's name.
+        writer.add_name("Phi3")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -150,6 +167,7 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None
     else:
         signs = {
             "Digits": "smollm",
+            "'d)?": "gpt-4o",
             "{1,3}": "llama-bpe",
             "\\\\p{Lu}": "tekken",
             "Split": "qwen2",

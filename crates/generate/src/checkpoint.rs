@@ -107,9 +107,9 @@ impl Checkpoint {
             "rotary_emb.inv_freq",
             "vision_tower.",
             "multi_modal_projector.",
-            Config::ROPE_DIVISORS,
         ]
         .iter()
+        .chain(&Config::ROPE_DIVISORS)
         .any(|part| name.contains(part))
     }
 }

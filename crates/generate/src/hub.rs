@@ -42,7 +42,10 @@ pub fn download(name: &str, with_tokenizer: bool) -> Result<PathBuf> {
     let repository = Repository::open(name)?;
     let folder = repository.folder();
     repository.require("config.json")?;
-    repository.fetch("generation_config.json")?;
+    // A model need not have this one, and `hf download` leaves no note that it lacks it.
+    if !is_offline() {
+        repository.fetch("generation_config.json")?;
+    }
     if with_tokenizer {
         repository.require("tokenizer.json")?;
     }
@@ -64,6 +67,11 @@ fn setting(name: &str) -> Option<String> {
         .ok()
         .map(|value| value.trim().to_owned())
         .filter(|value| !value.is_empty())
+}
+
+fn is_offline() -> bool {
+    setting("HF_HUB_OFFLINE")
+        .is_some_and(|value| !["0", "false", "no", "off"].contains(&&*value.to_lowercase()))
 }
 
 struct Repository {
@@ -96,7 +104,8 @@ impl Repository {
                     .trim_end_matches('/')
             ),
             token: setting("HF_TOKEN")
-                .or_else(|| Some(fs::read_to_string(home.join("token")).ok()?.trim().into())),
+                .or_else(|| Some(fs::read_to_string(home.join("token")).ok()?.trim().into()))
+                .filter(|token| !token.is_empty()),
             commit: "main".into(),
             agent: OnceCell::new(),
             cache,
@@ -202,10 +211,8 @@ impl Repository {
     /// The hub's answer from byte `from` on, unless it has no such file.
     fn request(&self, method: Method, file: &str, from: u64) -> Result<Option<Response<Body>>> {
         let url = format!("{}/{}/{file}", self.url, self.commit);
-        let offline = setting("HF_HUB_OFFLINE")
-            .is_some_and(|value| !["0", "false", "no", "off"].contains(&&*value.to_lowercase()));
         ensure!(
-            !offline,
+            !is_offline(),
             "{file} is not in the cache, and HF_HUB_OFFLINE is set"
         );
         let mut request = Request::builder().method(method).uri(&url);

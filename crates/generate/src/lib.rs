@@ -1,4 +1,4 @@
-//! A decoder for Llama, Mistral, Qwen and Gemma models, written on dlkern's public API alone.
+//! A decoder for Llama, Mistral, Qwen, Gemma and Phi models, written on dlkern's public API alone.
 //!
 //! To see how dlkern is used, read `model.rs`, which loads the weights, `step.rs`, which is the
 //! forward pass, and `session.rs`, which captures and replays it. The rest reads files.
@@ -16,6 +16,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod cache;
 mod checkpoint;
 mod config;
 pub mod hub;

@@ -15,7 +15,7 @@ use dlkern::{CpuOptions, DType, Device, DeviceId, Quant, Tensor};
 use generate::{Checkpoint, Model, Options, Session, Tokenizer, hub};
 use serde_json::json;
 
-/// Continues a text with a Llama, Mistral, Qwen or Gemma model, by greedy decoding.
+/// Continues a text with a Llama, Mistral, Qwen, Gemma or Phi model, by greedy decoding.
 #[derive(Parser)]
 #[command(version, group(ArgGroup::new("input").required(true)))]
 struct Arguments {

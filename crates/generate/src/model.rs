@@ -1,16 +1,26 @@
 //! The weights of a decoder, loaded onto a device.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use dlkern::ops::{self, Weight, WeightRef};
-use dlkern::{DType, Device, DeviceId, Quant, Tensor};
+use dlkern::{DType, Device, DeviceId, Quant, Tensor, ViewMut};
 
 use crate::checkpoint::{Checkpoint, Name};
-use crate::config::Config;
+use crate::config::{Config, Family};
 
 const EMBEDDINGS: Name = ["embed_tokens", "token_embd"];
 const HEAD: Name = ["lm_head", "output"];
+const QUERY: Name = ["self_attn.q_proj", "attn_q"];
+const KEY: Name = ["self_attn.k_proj", "attn_k"];
+const VALUE: Name = ["self_attn.v_proj", "attn_v"];
+const QKV: Name = ["self_attn.qkv_proj", "attn_qkv"];
+const OUTPUT: Name = ["self_attn.o_proj", "attn_output"];
+const GATE: Name = ["mlp.gate_proj", "ffn_gate"];
+const UP: Name = ["mlp.up_proj", "ffn_up"];
+const GATE_AND_UP: Name = ["mlp.gate_up_proj", "ffn_up"];
+const DOWN: Name = ["mlp.down_proj", "ffn_down"];
 
 /// A model that is ready to run. Any number of [`Session`](crate::Session)s can share it.
 pub struct Model<'a> {
@@ -21,42 +31,57 @@ pub struct Model<'a> {
     pub(crate) embedding_scale: Option<Tensor>,
     pub(crate) layers: Vec<Layer>,
     pub(crate) final_norm: Tensor,
-    pub(crate) head: Linear,
+    pub(crate) head: Weight,
     pub(crate) logit_softcap: Option<Tensor>,
     substitutes: Vec<DType>,
 }
 
 pub(crate) struct Layer {
     pub attention_norm: Tensor,
-    pub query: Linear,
-    pub key: Linear,
-    pub value: Linear,
+    /// Gives queries, keys and values, side by side.
+    pub qkv: Linear,
     pub query_norm: Option<Tensor>,
     pub key_norm: Option<Tensor>,
     pub output: Linear,
     pub after_attention_norm: Option<Tensor>,
     pub mlp_norm: Tensor,
-    pub gate: Linear,
-    pub up: Linear,
+    pub gate_and_up: Linear,
     pub down: Linear,
     pub after_mlp_norm: Option<Tensor>,
 }
 
-pub(crate) struct Linear {
-    pub weight: Weight,
-    bias: Option<Tensor>,
-}
+/// Matrices that read one input, each with its bias. Their results lie side by side.
+pub(crate) struct Linear(Vec<(Weight, Option<Tensor>)>);
 
 impl Linear {
     pub fn apply(&self, input: &Tensor, out: &mut Tensor) -> dlkern::Result<()> {
+        let mut start = 0;
+        for (index, (weight, _)) in self.0.iter().enumerate() {
+            let end = start + weight.shape()[0];
+            self.apply_part(index, input, out.view_mut()?.narrow(1, start..end)?)?;
+            start = end;
+        }
+        Ok(())
+    }
+
+    pub fn apply_part(&self, index: usize, input: &Tensor, out: ViewMut<'_>) -> dlkern::Result<()> {
+        let (weight, bias) = &self.0[index];
         ops::linear(
             input.device(),
             input,
-            &self.weight,
-            self.bias.as_ref().map(Tensor::view),
+            weight,
+            bias.as_ref().map(Tensor::view),
             out,
         )
         .map(drop)
+    }
+
+    pub fn parts(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.0[0].0.dtype()
     }
 }
 
@@ -73,6 +98,7 @@ impl<'a> Model<'a> {
             device,
             quantize,
             loaded: HashSet::new(),
+            read_bytes: Cell::new(0),
             substitutes: Vec::new(),
         };
         let scalar = |value: f32| Tensor::from_slice(device, &[value], &[]);
@@ -95,11 +121,11 @@ impl<'a> Model<'a> {
         let embeddings = (table != head)
             .then(|| loader.tensor(table, &shape))
             .transpose()?;
-        let head_matrix = loader.tensor(head, &shape)?;
+        // Errors in the last matrix reach the logits undamped, so it keeps eight bits.
+        let head_matrix = loader.matrix(head, shape, quantize.map(|_| Quant::Q8_0))?;
 
         let model = Self {
-            // Errors in the last matrix reach the logits undamped, so it keeps eight bits.
-            head: loader.prepare(head_matrix, None, quantize.map(|_| Quant::Q8_0))?,
+            head: loader.prepare(head_matrix)?,
             layers: (0..config.windows.len())
                 .map(|index| loader.layer(index))
                 .collect::<Result<_>>()?,
@@ -110,11 +136,14 @@ impl<'a> Model<'a> {
                 .then(|| scalar((config.hidden as f32).sqrt()))
                 .transpose()?,
             logit_softcap: config.logit_softcap.map(scalar).transpose()?,
-            substitutes: loader.substitutes,
+            substitutes: std::mem::take(&mut loader.substitutes),
             device: device.clone(),
             embeddings,
             config,
         };
+        if loader.copies(model.layers[0].qkv.dtype()) {
+            tensors.evict()?;
+        }
         // A tensor that nothing asked for is a feature that this decoder lacks.
         match tensors
             .names()
@@ -130,14 +159,14 @@ impl<'a> Model<'a> {
 
     /// The number of tokens that the model knows, and so of logits in a row.
     pub fn vocabulary(&self) -> usize {
-        self.head.weight.shape()[0]
+        self.head.shape()[0]
     }
 
     /// The embedding table, and the dtype in which its rows come.
     pub(crate) fn embeddings(&self) -> (WeightRef<'_>, DType) {
         let (table, dtype) = match &self.embeddings {
             Some(table) => (table.into(), table.dtype()),
-            None => ((&self.head.weight).into(), self.head.weight.dtype()),
+            None => ((&self.head).into(), self.head.dtype()),
         };
         (table, if dtype.is_float() { dtype } else { DType::F32 })
     }
@@ -153,6 +182,8 @@ struct Loader<'a> {
     device: &'a Device,
     quantize: Option<Quant>,
     loaded: HashSet<String>,
+    /// How much of the files has been read since their pages were last given back.
+    read_bytes: Cell<usize>,
     substitutes: Vec<DType>,
 }
 
@@ -175,6 +206,16 @@ impl Loader<'_> {
             "pre_feedforward_layernorm"
         } else {
             "post_attention_layernorm"
+        };
+        let (qkv, gate_and_up): (&[_], &[_]) = match family {
+            Family::Phi3 => (
+                &[(QKV, queries + 2 * keys)],
+                &[(GATE_AND_UP, 2 * intermediate)],
+            ),
+            _ => (
+                &[(QUERY, queries), (KEY, keys), (VALUE, keys)],
+                &[(GATE, intermediate), (UP, intermediate)],
+            ),
         };
         Ok(Layer {
             query_norm: norm_if(
@@ -199,48 +240,10 @@ impl Loader<'_> {
             )?,
             attention_norm: self.norm(at, ["input_layernorm", "attn_norm"], hidden)?,
             mlp_norm: self.norm(at, [before_mlp, "ffn_norm"], hidden)?,
-            query: self.linear(
-                at,
-                ["self_attn.q_proj", "attn_q"],
-                [queries, hidden],
-                biases.qkv,
-            )?,
-            key: self.linear(
-                at,
-                ["self_attn.k_proj", "attn_k"],
-                [keys, hidden],
-                biases.qkv,
-            )?,
-            value: self.linear(
-                at,
-                ["self_attn.v_proj", "attn_v"],
-                [keys, hidden],
-                biases.qkv,
-            )?,
-            output: self.linear(
-                at,
-                ["self_attn.o_proj", "attn_output"],
-                [hidden, queries],
-                biases.output,
-            )?,
-            gate: self.linear(
-                at,
-                ["mlp.gate_proj", "ffn_gate"],
-                [intermediate, hidden],
-                biases.mlp,
-            )?,
-            up: self.linear(
-                at,
-                ["mlp.up_proj", "ffn_up"],
-                [intermediate, hidden],
-                biases.mlp,
-            )?,
-            down: self.linear(
-                at,
-                ["mlp.down_proj", "ffn_down"],
-                [hidden, intermediate],
-                biases.mlp,
-            )?,
+            qkv: self.linear(index, qkv, hidden, biases.qkv)?,
+            output: self.linear(index, &[(OUTPUT, hidden)], queries, biases.output)?,
+            gate_and_up: self.linear(index, gate_and_up, hidden, biases.mlp)?,
+            down: self.linear(index, &[(DOWN, hidden)], intermediate, biases.mlp)?,
         })
     }
 
@@ -257,6 +260,7 @@ impl Loader<'_> {
             "{path}: tensor `{name}` is {dtype}, which cannot be a weight"
         );
         self.loaded.insert(name.into());
+        *self.read_bytes.get_mut() += dtype.len_bytes(shape)?;
         Ok(tensor)
     }
 
@@ -274,53 +278,78 @@ impl Loader<'_> {
         )?)?)
     }
 
+    /// Loads matrices, each given by its name and its number of rows, that read inputs of `width`.
     fn linear(
         &mut self,
-        layer: Option<usize>,
-        name: Name,
-        shape: [usize; 2],
+        layer: usize,
+        parts: &[(Name, usize)],
+        width: usize,
         may_have_bias: bool,
     ) -> Result<Linear> {
-        let name = self.checkpoint.name(layer, name);
-        let bias = Some(format!("{name}.bias"))
-            .filter(|bias| may_have_bias && self.checkpoint.tensors().contains(bias));
-        let bias = bias.map(|bias| self.vector(&bias, shape[0])).transpose()?;
-        let matrix = self.tensor(&format!("{name}.weight"), &shape)?;
-        self.prepare(matrix, bias, self.quantize)
-            .with_context(|| format!("tensor `{name}.weight`"))
+        let mut loaded = Vec::new();
+        for &(name, rows) in parts {
+            let name = self.checkpoint.name(Some(layer), name);
+            let bias = Some(format!("{name}.bias"))
+                .filter(|bias| may_have_bias && self.checkpoint.tensors().contains(bias));
+            let bias = bias.map(|bias| self.vector(&bias, rows)).transpose()?;
+            let matrix = self.matrix(&format!("{name}.weight"), [rows, width], self.quantize)?;
+            loaded.push((matrix, bias));
+        }
+        // One tall product is faster than several, but is not worth a copy of its own.
+        let runs = loaded.chunk_by(|(a, a_bias), (b, b_bias)| {
+            a.dtype() == b.dtype() && a_bias.is_some() == b_bias.is_some() && self.copies(a.dtype())
+        });
+        let stack = |parts: Vec<&Tensor>| match parts[..] {
+            [only] => Ok(only.clone()),
+            _ => Tensor::concat(&parts, 0),
+        };
+        let joined = runs.map(|run| {
+            let matrix = stack(run.iter().map(|(matrix, _)| matrix).collect())?;
+            let biases: Option<Vec<_>> = run.iter().map(|(_, bias)| bias.as_ref()).collect();
+            Ok((self.prepare(matrix)?, biases.map(stack).transpose()?))
+        });
+        joined.collect::<Result<_>>().map(Linear)
     }
 
-    fn prepare(
-        &mut self,
-        mut matrix: Tensor,
-        bias: Option<Tensor>,
-        quantize: Option<Quant>,
-    ) -> Result<Linear> {
-        if let Some(wanted) = quantize {
-            ensure!(
-                matrix.dtype().is_float(),
-                "the model is already quantised, as {}; leave out --quantize",
-                matrix.dtype()
-            );
-            // As in llama.cpp, rows too short for a format's blocks take one with more bits.
-            let smaller_blocks = if wanted == Quant::Q4K {
-                Quant::Q5_0
-            } else {
-                Quant::Q8_0
-            };
-            let fits = |format: &Quant| matrix.shape()[1].is_multiple_of(format.block_len());
-            if let Some(format) = [wanted, smaller_blocks].into_iter().find(fits) {
-                matrix = matrix.quantize(format)?;
-            }
-            if matrix.dtype() != wanted.into() && !self.substitutes.contains(&matrix.dtype()) {
-                self.substitutes.push(matrix.dtype());
-            }
+    /// A matrix, packed into the `wanted` format if one is given.
+    fn matrix(&mut self, name: &str, shape: [usize; 2], wanted: Option<Quant>) -> Result<Tensor> {
+        let mut matrix = self.tensor(name, &shape)?;
+        let Some(wanted) = wanted else {
+            return Ok(matrix);
+        };
+        ensure!(
+            matrix.dtype().is_float(),
+            "the model is already quantised, as {}; leave out --quantize",
+            matrix.dtype()
+        );
+        // As in llama.cpp, rows too short for a format's blocks take one with more bits.
+        let smaller_blocks = if wanted == Quant::Q4K {
+            Quant::Q5_0
+        } else {
+            Quant::Q8_0
+        };
+        let fits = |format: &Quant| shape[1].is_multiple_of(format.block_len());
+        if let Some(format) = [wanted, smaller_blocks].into_iter().find(fits) {
+            matrix = matrix.quantize(format)?;
         }
+        if matrix.dtype() != wanted.into() && !self.substitutes.contains(&matrix.dtype()) {
+            self.substitutes.push(matrix.dtype());
+        }
+        Ok(matrix)
+    }
+
+    /// Only a float matrix on the CPU is used where it lies in the file.
+    fn copies(&self, dtype: DType) -> bool {
+        !dtype.is_float() || self.device.id() != DeviceId::Cpu
+    }
+
+    fn prepare(&self, matrix: Tensor) -> Result<Weight> {
         let weight = Weight::new(&matrix)?;
-        // Only a float matrix on the CPU is read from the file again; any other has been copied.
-        if weight.dtype().quant().is_some() || self.device.id() != DeviceId::Cpu {
+        // Each eviction also unmaps the neighbours that are about to be read, so few are faster.
+        if self.copies(weight.dtype()) && self.read_bytes.get() >= 8 << 20 {
+            self.read_bytes.set(0);
             self.checkpoint.tensors().evict()?;
         }
-        Ok(Linear { weight, bias })
+        Ok(weight)
     }
 }

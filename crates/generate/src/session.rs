@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use dlkern::{DType, Graph, Tensor, ops};
 
 use crate::Model;
+use crate::cache::Cache;
 use crate::step::Step;
 
 /// Enough rows for products to run at full speed, and few enough to keep the activations small.
@@ -24,7 +25,7 @@ pub struct Options {
 pub struct Session<'a> {
     model: &'a Model<'a>,
     chunk: usize,
-    cache: Vec<[Tensor; 2]>,
+    cache: Cache,
     len: usize,
     /// The pass over one token, its results, and the recording of it.
     single: Step<'a>,
@@ -42,22 +43,11 @@ impl<'a> Session<'a> {
             "{capacity} tokens pass `max_position_embeddings`, {}, beyond which `dynamic` rope scaling is not supported",
             config.context
         );
-        let weights = Some(model.layers[0].key.weight.dtype()).filter(|dtype| dtype.is_float());
+        let weights = Some(model.layers[0].qkv.dtype()).filter(|dtype| dtype.is_float());
         let dtype = options.cache.or(weights).unwrap_or(DType::BF16);
-        let rows = || {
-            Tensor::zeros(
-                device,
-                dtype,
-                &[1, config.kv_heads, capacity.max(1), config.head_dim],
-            )
-        };
-        let cache = model
-            .layers
-            .iter()
-            .map(|_| Ok([rows()?, rows()?]))
-            .collect::<dlkern::Result<Vec<_>>>();
-        let mut cache =
-            cache.with_context(|| format!("cannot make a {dtype} cache for {capacity} tokens"))?;
+        let chunk = options.chunk.map_or(CHUNK, NonZeroUsize::get);
+        let mut cache = Cache::new(model, dtype, capacity.max(1), chunk)
+            .with_context(|| format!("cannot make a {dtype} cache for {capacity} tokens"))?;
 
         let mut single = Step::new(model, 1, dtype)?;
         let mut logits = Tensor::zeros(device, DType::F32, &[1, model.vocabulary()])?;
@@ -67,7 +57,6 @@ impl<'a> Session<'a> {
             single.predict(&cache, &mut logits)?;
             ops::argmax(device, &logits, -1, false, &mut choice)
         })?;
-        let chunk = options.chunk.map_or(CHUNK, NonZeroUsize::get);
         Ok(Self {
             model,
             chunk,
@@ -97,7 +86,7 @@ impl<'a> Session<'a> {
         let &last = tokens.last().context("the prompt has no tokens")?;
         self.ensure_room(tokens.len())?;
 
-        let dtype = self.cache[0][0].dtype();
+        let dtype = self.cache.dtype();
         // Chunks of nearly one size, since a short last chunk would read all weights for little work.
         let rows = tokens.len().div_ceil(tokens.len().div_ceil(self.chunk));
         let mut step = Step::new(model, rows, dtype)?;
@@ -106,7 +95,8 @@ impl<'a> Session<'a> {
                 drop(step);
                 step = Step::new(model, chunk.len(), dtype)?;
             }
-            step.set_inputs(chunk, self.len)?;
+            self.cache.make_room(self.len, chunk.len())?;
+            step.set_inputs(chunk, self.len, &self.cache)?;
             step.fill_cache(&mut self.cache)?;
             self.len += chunk.len();
             if index * rows + chunk.len() == tokens.len() {
@@ -119,7 +109,7 @@ impl<'a> Session<'a> {
                 all_logits.extend(logits.to_vec::<f32>()?);
             }
         }
-        self.single.set_inputs(&[last], self.len - 1)?;
+        self.single.set_inputs(&[last], self.len - 1, &self.cache)?;
         self.single.predict(&self.cache, &mut self.logits)?;
         ops::argmax(device, &self.logits, -1, false, &mut self.choice)?;
         self.choice()
@@ -128,7 +118,9 @@ impl<'a> Session<'a> {
     /// Adds one token, and returns the likeliest next one. This allocates nothing.
     pub fn decode(&mut self, token: u32) -> Result<u32> {
         self.ensure_room(1)?;
-        self.single.set_inputs(&[self.index(token)?], self.len)?;
+        let token = self.index(token)?;
+        self.cache.make_room(self.len, 1)?;
+        self.single.set_inputs(&[token], self.len, &self.cache)?;
         self.graph.replay()?;
         self.len += 1;
         self.choice()
@@ -155,7 +147,7 @@ impl<'a> Session<'a> {
     }
 
     fn ensure_room(&self, more: usize) -> Result<()> {
-        let (needed, capacity) = (self.len + more, self.cache[0][0].shape()[2]);
+        let (needed, capacity) = (self.len + more, self.cache.capacity);
         ensure!(
             needed <= capacity,
             "{needed} tokens pass the session's capacity of {capacity}"

@@ -3,10 +3,13 @@
 //! Every op writes into a buffer that exists, and all that differs between two passes is the
 //! contents of tensors. So a pass allocates nothing, and can be captured and replayed.
 
-use dlkern::ops::{self, Attention, InPlace, Rope};
+use std::ops::Range;
+
+use dlkern::ops::{self, Attention, InPlace, Input, Rope};
 use dlkern::{DType, DeviceId, Result, Tensor, View, ViewMut};
 
 use crate::Model;
+use crate::cache::Cache;
 use crate::config::{Activation, Config};
 use crate::model::Layer;
 
@@ -15,7 +18,8 @@ pub struct Step<'a> {
     model: &'a Model<'a>,
     pub rows: usize,
     tokens: Tensor,
-    position: Tensor,
+    /// Where the first token goes in the cache of a global layer, and of a windowed one.
+    positions: Tensor,
     /// `[global or windowed layers, cos or sin, rows, pairs]`, and its copy on the host.
     rope: Tensor,
     rope_values: Vec<f32>,
@@ -24,18 +28,15 @@ pub struct Step<'a> {
     stream: Tensor,
     normed: Tensor,
     update: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    /// The heads of the queries, then those of the keys, then those of the values.
+    qkv: Tensor,
     attended: Tensor,
-    /// `queries` and `attended` in bf16, for a cache of that type: attention is fastest with one type throughout.
+    /// The queries and `attended` in bf16, for a cache of that type: attention is fastest with one type throughout.
     narrow: Option<[Tensor; 2]>,
-    gate: Tensor,
-    up: Tensor,
+    gate_and_up: Tensor,
+    /// The activated gate, times `up`.
+    activated: Tensor,
 }
-
-/// Keys and values for each layer, as `[1, kv_heads, capacity, head_dim]`.
-pub type Cache = [[Tensor; 2]];
 
 impl<'a> Step<'a> {
     pub fn new(model: &'a Model<'a>, rows: usize, cache: DType) -> Result<Self> {
@@ -55,20 +56,19 @@ impl<'a> Step<'a> {
         } else {
             1
         };
+        let pairs = model.config.rope[0].pairs();
         Ok(Self {
             model,
             rows,
             tokens: zeros(DType::I32, &[rows])?,
-            position: zeros(DType::I64, &[1])?,
-            rope: zeros(DType::F32, &[ropes, 2, rows, head_dim / 2])?,
-            rope_values: vec![0.0; ropes * rows * head_dim],
+            positions: zeros(DType::I64, &[2])?,
+            rope: zeros(DType::F32, &[ropes, 2, rows, pairs])?,
+            rope_values: vec![0.0; ropes * 2 * rows * pairs],
             embedded: zeros(model.embeddings().1, &[rows, hidden])?,
             stream: floats(hidden)?,
             normed: floats(hidden)?,
             update: floats(hidden)?,
-            queries: floats(heads * head_dim)?,
-            keys: floats(kv_heads * head_dim)?,
-            values: floats(kv_heads * head_dim)?,
+            qkv: floats((heads + 2 * kv_heads) * head_dim)?,
             attended: floats(heads * head_dim)?,
             // For one row on a GPU the two casts would only be two more launches.
             narrow: if cache == DType::BF16 && (rows > 1 || model.device.id() == DeviceId::Cpu) {
@@ -76,24 +76,24 @@ impl<'a> Step<'a> {
             } else {
                 None
             },
-            gate: floats(intermediate)?,
-            up: floats(intermediate)?,
+            gate_and_up: floats(2 * intermediate)?,
+            activated: floats(intermediate)?,
         })
     }
 
     /// Sets the tokens of the next pass, and the position of the first.
-    pub fn set_inputs(&mut self, tokens: &[i32], position: usize) -> Result<()> {
+    pub fn set_inputs(&mut self, tokens: &[i32], position: usize, cache: &Cache) -> Result<()> {
         let config = self.model.config;
-        for (frequencies, tables) in config
-            .rope
-            .iter()
-            .zip(self.rope_values.chunks_mut(self.rows * config.head_dim))
-        {
+        for (frequencies, tables) in config.rope.iter().zip(
+            self.rope_values
+                .chunks_mut(2 * self.rows * config.rope[0].pairs()),
+        ) {
             let (cos, sin) = tables.split_at_mut(tables.len() / 2);
-            frequencies.fill(position, cos, sin);
+            frequencies.fill(cache.capacity, position, cos, sin);
         }
         self.rope.write(&self.rope_values)?;
-        self.position.write(&[position as i64])?;
+        self.positions
+            .write(&[position, position - cache.forgotten].map(|row| row as i64))?;
         self.tokens.write(tokens)
     }
 
@@ -122,7 +122,7 @@ impl<'a> Step<'a> {
             config.norm_eps,
             &mut self.normed,
         )?;
-        for (index, cache) in cache.iter_mut().enumerate() {
+        for (index, cache) in cache.layers.iter_mut().enumerate() {
             self.store(index, cache)?;
             if let Some(next) = layers.get(index + 1) {
                 self.layer(index, cache, &next.attention_norm)?;
@@ -133,9 +133,9 @@ impl<'a> Step<'a> {
 
     /// Runs the rest, after [`fill_cache`](Self::fill_cache).
     pub fn predict(&mut self, cache: &Cache, logits: &mut Tensor) -> Result<()> {
-        let (model, device, last) = (self.model, &self.model.device, cache.len() - 1);
-        self.layer(last, &cache[last], &model.final_norm)?;
-        model.head.apply(&self.normed, logits)?;
+        let (model, device, last) = (self.model, &self.model.device, cache.layers.len() - 1);
+        self.layer(last, &cache.layers[last], &model.final_norm)?;
+        ops::linear(device, &self.normed, &model.head, None, &mut *logits)?;
         if let Some(cap) = &model.logit_softcap {
             ops::div(device, InPlace, cap, &mut *logits)?;
             ops::tanh(device, InPlace, &mut *logits)?;
@@ -148,7 +148,7 @@ impl<'a> Step<'a> {
     pub fn take_over(&mut self, longer: &Self) -> Result<()> {
         for (from, to) in [
             (&longer.stream, &mut self.stream),
-            (&longer.normed, &mut self.normed),
+            (&longer.qkv, &mut self.qkv),
         ] {
             ops::cast(
                 &self.model.device,
@@ -161,19 +161,37 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
-    /// Appends one layer's keys and values to its cache.
+    /// Makes one layer's queries, and appends its keys and values to its cache.
     fn store(&mut self, index: usize, cache: &mut [Tensor; 2]) -> Result<()> {
         let (model, layer) = (self.model, &self.model.layers[index]);
-        layer.key.apply(&self.normed, &mut self.keys)?;
-        layer.value.apply(&self.normed, &mut self.values)?;
-        model.place(index, &self.rope, layer.key_norm.as_ref(), &mut self.keys)?;
-        for (new, cached) in [&self.keys, &self.values].into_iter().zip(cache) {
-            ops::append(
-                &model.device,
-                model.heads(new)?,
-                &self.position,
-                cached.view_mut()?,
-            )?;
+        let (Model { device, config, .. }, kind) = (model, model.kind(index));
+        let [queries, keys, values] = model.head_ranges();
+        layer.qkv.apply(&self.normed, &mut self.qkv)?;
+        for (norm, heads) in [
+            (&layer.query_norm, queries),
+            (&layer.key_norm, keys.clone()),
+        ] {
+            if let Some(norm) = norm {
+                let heads = model.heads_mut(&mut self.qkv)?.narrow(1, heads)?;
+                ops::rms_norm(
+                    device,
+                    InPlace,
+                    norm,
+                    config.norm_eps,
+                    heads.transpose(1, 2)?,
+                )?;
+            }
+        }
+        let tables = self.rope.view().select(0, kind)?;
+        let tables = Rope::new(tables.select(0, 0)?, tables.select(0, 1)?)
+            .interleaved(config.rope_interleaved);
+        let turned = model.heads_mut(&mut self.qkv)?.narrow(1, 0..keys.end)?;
+        ops::rope(device, InPlace, tables, turned)?;
+
+        let position = self.positions.view().select(0, kind)?;
+        for (heads, cached) in [keys, values].into_iter().zip(cache) {
+            let new = model.heads(&self.qkv)?.narrow(1, heads)?;
+            ops::append(device, new, position, cached.view_mut()?)?;
         }
         Ok(())
     }
@@ -190,54 +208,68 @@ impl<'a> Step<'a> {
     fn attention(&mut self, index: usize, [keys, values]: &[Tensor; 2]) -> Result<()> {
         let (model, layer) = (self.model, &self.model.layers[index]);
         let Model { device, config, .. } = model;
-        layer.query.apply(&self.normed, &mut self.queries)?;
-        model.place(
-            index,
-            &self.rope,
-            layer.query_norm.as_ref(),
-            &mut self.queries,
-        )?;
-
+        let queries = model.heads(&self.qkv)?.narrow(1, 0..config.heads)?;
         let options = Attention::causal()
-            .at(&self.position)
+            .at(self.positions.view().select(0, model.kind(index))?)
             .window(config.windows[index])
             .scale(config.attention_scale)
             .softcap(config.attention_softcap);
-        let attend = |queries: &Tensor, out: &mut Tensor| {
+        let attend = |queries: View<'_>, out: &mut Tensor| {
             ops::attention(
                 device,
-                model.heads(queries)?,
+                queries,
                 keys,
                 values,
                 options,
                 model.heads_mut(out)?,
             )
         };
-        if let Some([queries, attended]) = &mut self.narrow {
-            ops::cast(device, &self.queries, queries.dtype(), &mut *queries)?;
-            attend(queries, attended)?;
+        if let Some([narrow, attended]) = &mut self.narrow {
+            ops::cast(device, queries, narrow.dtype(), model.heads_mut(narrow)?)?;
+            attend(model.heads(narrow)?, attended)?;
             ops::cast(device, &*attended, DType::F32, &mut self.attended)?;
         } else {
-            attend(&self.queries, &mut self.attended)?;
+            attend(queries, &mut self.attended)?;
         }
         layer.output.apply(&self.attended, &mut self.update)
     }
 
     fn mlp(&mut self, layer: &Layer) -> Result<()> {
-        let device = &self.model.device;
-        layer.gate.apply(&self.normed, &mut self.gate)?;
-        layer.up.apply(&self.normed, &mut self.up)?;
-        let (gate, up) = (&mut self.gate, &self.up);
-        match self.model.config.activation {
-            Activation::Silu => ops::swiglu(device, InPlace, up, gate),
-            Activation::Gelu => ops::gelu(device, InPlace, &mut *gate)
-                .and_then(|_| ops::mul(device, InPlace, up, gate)),
-            Activation::GeluTanh => ops::gelu_tanh(device, InPlace, &mut *gate)
-                .and_then(|_| ops::mul(device, InPlace, up, gate)),
-            Activation::Relu => ops::relu(device, InPlace, &mut *gate)
-                .and_then(|_| ops::mul(device, InPlace, up, gate)),
+        let Model { device, config, .. } = self.model;
+        let (linear, width) = (&layer.gate_and_up, config.intermediate);
+        let (gate, up): (Input<'_>, _) = if linear.parts() == 1 {
+            linear.apply(&self.normed, &mut self.gate_and_up)?;
+            let both = self.gate_and_up.view();
+            (
+                both.narrow(1, 0..width)?.into(),
+                both.narrow(1, width..2 * width)?,
+            )
+        } else {
+            // Two products can put the gate where it is activated, which is a third less to cache.
+            let halves = [2, self.rows, width];
+            let up = self
+                .gate_and_up
+                .view_mut()?
+                .reshape(&halves)?
+                .select(0, 0)?;
+            linear.apply_part(0, &self.normed, self.activated.view_mut()?)?;
+            linear.apply_part(1, &self.normed, up)?;
+            (
+                InPlace.into(),
+                self.gate_and_up.view().reshape(&halves)?.select(0, 0)?,
+            )
+        };
+        let out = &mut self.activated;
+        match config.activation {
+            Activation::Silu => ops::swiglu(device, gate, up, &mut *out),
+            Activation::Gelu => ops::gelu(device, gate, &mut *out),
+            Activation::GeluTanh => ops::gelu_tanh(device, gate, &mut *out),
+            Activation::Relu => ops::relu(device, gate, &mut *out),
         }?;
-        layer.down.apply(&self.gate, &mut self.update)
+        if !matches!(config.activation, Activation::Silu) {
+            ops::mul(device, InPlace, up, out)?;
+        }
+        layer.down.apply(&self.activated, &mut self.update)
     }
 
     fn add_update(&mut self, update_norm: Option<&Tensor>, next_norm: &Tensor) -> Result<()> {
@@ -277,28 +309,20 @@ impl Model<'_> {
         Ok([1, rows, width / self.config.head_dim, self.config.head_dim])
     }
 
-    /// Normalises the queries or keys of a layer, if it does so, and turns them by their positions.
-    fn place(
-        &self,
-        layer: usize,
-        rope: &Tensor,
-        norm: Option<&Tensor>,
-        tensor: &mut Tensor,
-    ) -> Result<()> {
-        if let Some(norm) = norm {
-            ops::rms_norm(
-                &self.device,
-                InPlace,
-                norm,
-                self.config.norm_eps,
-                self.heads_mut(tensor)?.transpose(1, 2)?,
-            )?;
-        }
-        let tables = rope
-            .view()
-            .select(0, self.config.windows[layer].is_some().into())?;
-        let tables = Rope::new(tables.select(0, 0)?, tables.select(0, 1)?)
-            .interleaved(self.config.rope_interleaved);
-        ops::rope(&self.device, InPlace, tables, self.heads_mut(tensor)?).map(drop)
+    /// Which heads of `qkv` are queries, keys and values.
+    fn head_ranges(&self) -> [Range<usize>; 3] {
+        let &Config {
+            heads, kv_heads, ..
+        } = self.config;
+        [
+            0..heads,
+            heads..heads + kv_heads,
+            heads + kv_heads..heads + 2 * kv_heads,
+        ]
+    }
+
+    /// Which rope table and which position a layer takes: 0 if it is global, 1 if it has a window.
+    fn kind(&self, layer: usize) -> usize {
+        self.config.windows[layer].is_some().into()
     }
 }

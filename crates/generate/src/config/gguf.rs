@@ -7,39 +7,44 @@ use serde_json::Value as Json;
 
 use super::rope::{Frequencies, Yarn};
 use super::settings::{COUNT, FLAG, LIST, NOT_NEGATIVE, POSITIVE, SIZE, Settings, TEXT, TOKENS};
-use super::{Activation, Biases, Config, Family, periodic};
+use super::{Activation, Biases, Config, Family, periodic, turned};
 
 /// Mistral's models are `llama` here.
-const FAMILIES: [(&str, Family); 5] = [
+const FAMILIES: [(&str, Family); 6] = [
     ("llama", Family::Llama),
     ("qwen2", Family::Qwen2),
     ("qwen3", Family::Qwen3),
     ("gemma2", Family::Gemma2),
     ("gemma3", Family::Gemma3),
+    ("phi3", Family::Phi3),
 ];
 
-const HARMLESS: [&str; 6] = [
+const HARMLESS: [&str; 5] = [
     "vocab_size",
     "tensor_data_layout",
     "pooling_type",
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",
 ];
 
 /// A file names one end token, but chat models have several, which go by these names.
-const END_TOKENS: [&str; 6] = [
+const END_TOKENS: [&str; 7] = [
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
+    "<|end|>",
     "<end_of_turn>",
 ];
 
 impl Config {
-    /// The tensor that holds Llama 3's rope scaling, as a divisor for each pair.
-    pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
+    /// Tensors with a divisor for each pair that turns: Llama 3's, then the two of LongRoPE.
+    pub const ROPE_DIVISORS: [&str; 3] = [
+        "rope_freqs.weight",
+        "rope_factors_short.weight",
+        "rope_factors_long.weight",
+    ];
 
     pub fn from_gguf(file: &Gguf) -> Result<Self> {
         parse(file).with_context(|| file.path().display().to_string())
@@ -89,8 +94,10 @@ fn parse(file: &Gguf) -> Result<Config> {
         .unwrap_or(hidden / heads);
     let context = settings.required("context_length", COUNT)?;
     settings.only("attention.value_length", head_dim)?;
-    settings.only("rope.dimension_count", head_dim)?;
-    settings.only("rope.dimension_count_swa", head_dim)?;
+    let count = settings.optional("rope.dimension_count", SIZE)?;
+    let turned = turned(count.unwrap_or(head_dim), head_dim, family)
+        .with_context(|| format!("`{name}.rope.dimension_count`"))?;
+    settings.only("rope.dimension_count_swa", turned)?;
     settings.only("attention.causal", true)?;
     if family == Family::Gemma2 {
         settings.or_defaults(serde_json::json!({
@@ -138,7 +145,7 @@ fn parse(file: &Gguf) -> Result<Config> {
             mlp: true,
         },
         tied: true,
-        rope: ropes(file, &mut settings, family, head_dim, context)?,
+        rope: ropes(file, &mut settings, family, turned, context)?,
         // The converter reorders the rows of `llama`'s queries and keys to suit.
         rope_interleaved: family == Family::Llama,
         context,
@@ -183,7 +190,7 @@ fn ropes(
     file: &Gguf,
     settings: &mut Settings,
     family: Family,
-    head_dim: usize,
+    turned: usize,
     context: usize,
 ) -> Result<[Frequencies; 2]> {
     #[derive(Clone, Copy)]
@@ -194,6 +201,8 @@ fn ropes(
     }
     let scalings = [
         ("none", Scaling::None),
+        // Its factors are tensors.
+        ("longrope", Scaling::None),
         ("linear", Scaling::Linear),
         ("yarn", Scaling::Yarn),
     ];
@@ -201,8 +210,11 @@ fn ropes(
         settings
             .optional("rope.freq_base", POSITIVE)?
             .unwrap_or(1e4),
-        head_dim,
+        turned,
     );
+    let original_context = settings
+        .optional("rope.scaling.original_context_length", COUNT)?
+        .unwrap_or(context);
     let factor = settings
         .optional("rope.scaling.factor", NOT_NEGATIVE)?
         .or(settings.optional("rope.scale_linear", NOT_NEGATIVE)?);
@@ -215,9 +227,7 @@ fn ropes(
         Scaling::Linear => plain.linear(factor),
         Scaling::Yarn => plain.yarn(Yarn {
             factor,
-            original_context: settings
-                .optional("rope.scaling.original_context_length", COUNT)?
-                .unwrap_or(context),
+            original_context,
             beta_fast: settings.optional("rope.scaling.yarn_beta_fast", POSITIVE)?,
             beta_slow: settings.optional("rope.scaling.yarn_beta_slow", POSITIVE)?,
             truncate: settings.optional("rope.scaling.yarn_truncate", FLAG)?,
@@ -229,24 +239,20 @@ fn ropes(
         .optional("rope.scaling.attn_factor", POSITIVE)?
         .unwrap_or(1.0);
 
-    if file.contains(Config::ROPE_DIVISORS) {
-        let divisors = file
-            .load(Config::ROPE_DIVISORS, &Device::cpu()?)?
-            .cast(DType::F32)?;
-        let (shape, pairs) = (divisors.shape(), head_dim / 2);
-        ensure!(
-            shape == [pairs],
-            "`{}` is {shape:?}, but heads of {head_dim} need [{pairs}]",
-            Config::ROPE_DIVISORS
-        );
-        full.speeds
-            .iter_mut()
-            .zip(divisors.as_slice::<f32>()?)
-            .for_each(|(speed, &divisor)| *speed /= f64::from(divisor));
+    let divided = |frequencies: &Frequencies, name| {
+        let divisors = file.load(name, &Device::cpu()?)?.cast(DType::F32)?;
+        let divisors = divisors.to_vec::<f32>()?.into_iter().map(f64::from);
+        frequencies.clone().divided(name, &Vec::from_iter(divisors))
+    };
+    let [always, short, long] = Config::ROPE_DIVISORS;
+    if file.contains(always) {
+        full = divided(&full, always)?;
+    } else if file.contains(short) || file.contains(long) {
+        full = divided(&full, short)?.beyond(original_context, divided(&full, long)?);
     }
     let sliding = match settings.optional("rope.freq_base_swa", POSITIVE)? {
         None if family != Family::Gemma3 => full.clone(),
-        theta => Frequencies::new(theta.unwrap_or(1e4), head_dim),
+        theta => Frequencies::new(theta.unwrap_or(1e4), turned),
     };
     Ok([full, sliding])
 }

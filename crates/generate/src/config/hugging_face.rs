@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::rope::{Frequencies, Yarn};
-use super::settings::{COUNT, FLAG, LIST, NOT_NEGATIVE, POSITIVE, SIZE, Settings, TOKENS};
-use super::{Activation, Biases, Config, Family, periodic};
+use super::settings::{COUNT, FACTORS, FLAG, LIST, NOT_NEGATIVE, POSITIVE, SIZE, Settings, TOKENS};
+use super::{Activation, Biases, Config, Family, periodic, turned};
 
-const FAMILIES: [(&str, Family); 8] = [
+const FAMILIES: [(&str, Family); 9] = [
     ("llama", Family::Llama),
     ("mistral", Family::Mistral),
     ("ministral", Family::Mistral),
@@ -18,6 +18,7 @@ const FAMILIES: [(&str, Family); 8] = [
     ("gemma2", Family::Gemma2),
     ("gemma3", Family::Gemma3),
     ("gemma3_text", Family::Gemma3),
+    ("phi3", Family::Phi3),
 ];
 
 const ACTIVATIONS: [(&str, Activation); 7] = [
@@ -61,6 +62,10 @@ fn defaults(family: Family) -> Value {
             json!({"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30})
         }
         Family::Gemma3 => json!({"max_position_embeddings": 131_072, "rope_theta": 1e6}),
+        Family::Phi3 => json!({
+            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5, "sliding_window": null, "eos_token_id": 32_000,
+        }),
     }
 }
 
@@ -82,7 +87,6 @@ fn parse(mut settings: Settings) -> Result<Config> {
     settings.only("is_causal", true)?;
     settings.only("use_bidirectional_attention", false)?;
     settings.only("rope_interleaved", false)?;
-    settings.only("partial_rotary_factor", 1)?;
     settings.only("per_layer_config", json!({}))?;
 
     settings.or_defaults(defaults(family));
@@ -227,7 +231,9 @@ fn ropes(
     );
     let mut full = full.unwrap_or(shared);
     if let Some(mut scaling) = settings.section("rope_scaling")? {
-        scaling.or_defaults(json!({"rope_theta": full.values.get("rope_theta")}));
+        for key in ["rope_theta", "partial_rotary_factor"] {
+            scaling.or_defaults(json!({key: full.values.get(key)}));
+        }
         full = scaling;
     }
     if let Some(original) = settings.optional("original_max_position_embeddings", COUNT)? {
@@ -236,14 +242,23 @@ fn ropes(
     }
 
     let theta = settings.optional("rope_theta", POSITIVE)?.unwrap_or(1e4);
-    let full = rope(full, theta, head_dim, context)?;
+    let everywhere = settings.optional("partial_rotary_factor", POSITIVE)?;
+    let part = full
+        .optional("partial_rotary_factor", POSITIVE)?
+        .or(everywhere)
+        .unwrap_or(1.0);
+    let turned =
+        turned((head_dim as f64 * part) as usize, head_dim, family).with_context(|| {
+            format!("the head size is {head_dim} and `partial_rotary_factor` is {part}")
+        })?;
+    let full = rope(full, family, theta, turned, context)?;
     let sliding = match sliding {
         None if family != Family::Gemma3 => full.clone(),
         sliding => {
             let theta = settings
                 .optional("rope_local_base_freq", POSITIVE)?
                 .unwrap_or(1e4);
-            rope(sliding.unwrap_or_default(), theta, head_dim, context)?
+            rope(sliding.unwrap_or_default(), family, theta, turned, context)?
         }
     };
     Ok([full, sliding])
@@ -251,8 +266,9 @@ fn ropes(
 
 fn rope(
     mut settings: Settings,
+    family: Family,
     default_theta: f64,
-    head_dim: usize,
+    turned: usize,
     context: usize,
 ) -> Result<Frequencies> {
     #[derive(Clone, Copy)]
@@ -262,13 +278,24 @@ fn rope(
         Dynamic,
         Llama3,
         Yarn,
+        Long,
     }
     let scalings = [
         ("default", Scaling::None),
         ("linear", Scaling::Linear),
         ("dynamic", Scaling::Dynamic),
         ("llama3", Scaling::Llama3),
-        ("yarn", Scaling::Yarn),
+        ("longrope", Scaling::Long),
+        // Early Phi-3 files have these two names for it.
+        ("su", Scaling::Long),
+        (
+            "yarn",
+            if family == Family::Phi3 {
+                Scaling::Long
+            } else {
+                Scaling::Yarn
+            },
+        ),
     ];
     let key = if settings.values.contains_key("rope_type") {
         "rope_type"
@@ -279,11 +306,12 @@ fn rope(
         settings
             .optional("rope_theta", POSITIVE)?
             .unwrap_or(default_theta),
-        head_dim,
+        turned,
     );
     let original_context = settings
         .optional("original_max_position_embeddings", COUNT)?
         .unwrap_or(context);
+    let stretch = context as f64 / original_context as f64;
     let frequencies = match settings.choice(key, &scalings)?.unwrap_or(Scaling::None) {
         Scaling::None => plain,
         Scaling::Linear => plain.linear(settings.required("factor", POSITIVE)?),
@@ -300,10 +328,22 @@ fn rope(
                 high,
             )
         }
+        Scaling::Long => {
+            let factor = settings.optional("factor", POSITIVE)?.unwrap_or(stretch);
+            let mut divided = |key| {
+                plain
+                    .clone()
+                    .divided(key, &settings.required(key, FACTORS)?)
+            };
+            let mut both =
+                divided("short_factor")?.beyond(original_context, divided("long_factor")?);
+            both.magnitude = settings
+                .optional("attention_factor", POSITIVE)?
+                .unwrap_or((1.0 + factor.max(1.0).log(original_context as f64)).sqrt());
+            both
+        }
         Scaling::Yarn => {
-            let factor = settings
-                .optional("factor", POSITIVE)?
-                .unwrap_or(context as f64 / original_context as f64);
+            let factor = settings.optional("factor", POSITIVE)?.unwrap_or(stretch);
             let mut unless_zero = |key| {
                 anyhow::Ok(
                     settings
@@ -326,6 +366,7 @@ fn rope(
         }
     };
     settings.only("partial_rotary_factor", 1)?;
-    settings.finish(&["type", "factor", "finetuned"])?;
+    // `transformers` does not read the `attn_factor` of DeepSeek's Qwen3 either.
+    settings.finish(&["type", "factor", "finetuned", "attn_factor"])?;
     Ok(frequencies)
 }

@@ -48,6 +48,7 @@ pub enum Family {
     Qwen3,
     Gemma2,
     Gemma3,
+    Phi3,
 }
 
 impl Family {
@@ -90,21 +91,27 @@ pub struct Biases {
 impl Config {
     fn checked(self) -> Result<Self> {
         let Self {
-            heads,
-            kv_heads,
-            head_dim,
-            ..
+            heads, kv_heads, ..
         } = self;
         ensure!(
             heads.is_multiple_of(kv_heads),
             "the {heads} attention heads are not a multiple of the {kv_heads} key heads"
         );
-        ensure!(
-            head_dim > 0 && head_dim.is_multiple_of(2),
-            "the head size is {head_dim}, but rope needs an even one"
-        );
         Ok(self)
     }
+}
+
+/// Checks how many elements of a head turn. Only Phi-3's own code can turn fewer than all.
+fn turned(count: usize, head_dim: usize, family: Family) -> Result<usize> {
+    ensure!(
+        count == head_dim || (count < head_dim && family == Family::Phi3),
+        "turning {count} of a head's {head_dim} elements is not supported"
+    );
+    ensure!(
+        count > 0 && count.is_multiple_of(2),
+        "rope would turn {count} elements of a head, but needs pairs"
+    );
+    Ok(count)
 }
 
 /// Which layers have a window, when the last of each `period` has none. With zero, all have one.

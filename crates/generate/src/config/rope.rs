@@ -2,12 +2,16 @@
 
 use std::f64::consts::TAU;
 
+use anyhow::{Result, ensure};
+
 /// How fast each pair of a head turns.
 #[derive(Clone, Debug)]
 pub struct Frequencies {
     theta: f64,
     /// Radians per position.
-    pub speeds: Vec<f64>,
+    speeds: Vec<f64>,
+    /// LongRoPE: for a sequence of more tokens than this, other speeds.
+    long: Option<(usize, Vec<f64>)>,
     /// A factor on every cosine and sine.
     pub magnitude: f64,
     /// Whether they hold only within the trained context.
@@ -33,15 +37,42 @@ impl Yarn {
 }
 
 impl Frequencies {
-    pub fn new(theta: f64, head_dim: usize) -> Self {
-        let speeds = (0..head_dim / 2)
-            .map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64))
+    /// For heads of which the first `turned` elements turn.
+    pub fn new(theta: f64, turned: usize) -> Self {
+        let speeds = (0..turned / 2)
+            .map(|pair| theta.powf(-2.0 * pair as f64 / turned as f64))
             .collect();
         Self {
             theta,
             speeds,
+            long: None,
             magnitude: 1.0,
             bounded: false,
+        }
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.speeds.len()
+    }
+
+    /// Slows each pair by a factor of its own, from the list called `name`.
+    pub fn divided(mut self, name: &str, factors: &[f64]) -> Result<Self> {
+        let (found, pairs) = (factors.len(), self.pairs());
+        ensure!(
+            found == pairs,
+            "`{name}` has {found} factors, but {pairs} pairs of a head turn"
+        );
+        for (speed, factor) in self.speeds.iter_mut().zip(factors) {
+            *speed /= factor;
+        }
+        Ok(self)
+    }
+
+    /// Takes the speeds of `long` for a sequence of more than `original_context` tokens.
+    pub fn beyond(self, original_context: usize, long: Self) -> Self {
+        Self {
+            long: Some((original_context, long.speeds)),
+            ..self
         }
     }
 
@@ -90,10 +121,15 @@ impl Frequencies {
         self
     }
 
-    /// Fills a row of cosines and a row of sines for each position from `start` on.
-    pub fn fill(&self, start: usize, cos: &mut [f32], sin: &mut [f32]) {
-        let angles = (start..)
-            .flat_map(|position| self.speeds.iter().map(move |speed| position as f64 * speed));
+    /// Fills a row of cosines and a row of sines for each position from `start` on, in a
+    /// sequence of up to `capacity` tokens.
+    pub fn fill(&self, capacity: usize, start: usize, cos: &mut [f32], sin: &mut [f32]) {
+        let speeds = match &self.long {
+            Some((original_context, long)) if capacity > *original_context => long,
+            _ => &self.speeds,
+        };
+        let angles =
+            (start..).flat_map(|position| speeds.iter().map(move |speed| position as f64 * speed));
         for ((cos, sin), angle) in cos.iter_mut().zip(sin).zip(angles) {
             let (y, x) = angle.sin_cos();
             (*cos, *sin) = ((x * self.magnitude) as f32, (y * self.magnitude) as f32);

@@ -33,6 +33,9 @@ pub const NOT_NEGATIVE: Kind<f64> = Kind("zero or more", |value| {
 pub const FLAG: Kind<bool> = Kind("true or false", Value::as_bool);
 pub const TEXT: Kind<String> = Kind("a string", |value| value.as_str().map(str::to_owned));
 pub const LIST: Kind<Vec<Value>> = Kind("a list", |value| value.as_array().cloned());
+pub const FACTORS: Kind<Vec<f64>> = Kind("a list of positive numbers", |value| {
+    value.as_array()?.iter().map(POSITIVE.1).collect()
+});
 /// Some files say "no token" with -1.
 pub const TOKENS: Kind<Vec<u32>> = Kind("a token or a list of tokens", |value| {
     let ids = value

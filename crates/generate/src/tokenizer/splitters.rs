@@ -23,19 +23,20 @@ impl Splitter {
     /// The rule that `tokenizer.ggml.pre` names.
     pub fn new(name: &str) -> Result<Self> {
         let with_digits = |digits| vec![format!(r"{WORDS}|{digits}|{SIGNS}[\r\n]*|{SPACES}")];
+        let by_case = |suffix, digits| {
+            let words = format!(r"[^\r\n\p{{L}}\p{{N}}]?(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)");
+            vec![format!(
+                r"{words}{suffix}|{digits}|{SIGNS}[\r\n/]*|{SPACES}"
+            )]
+        };
         let fixed =
             |patterns: &[&str]| patterns.iter().map(|&pattern| pattern.to_owned()).collect();
         let (patterns, tiktoken) = match name {
             "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => (with_digits(r"\p{N}{1,3}"), true),
             "smaug-bpe" | "dbrx" => (with_digits(r"\p{N}{1,3}"), false),
             "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "megrez" => (with_digits(r"\p{N}"), false),
-            "tekken" | "pixtral" => {
-                let words = format!(r"[^\r\n\p{{L}}\p{{N}}]?(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)");
-                (
-                    vec![format!(r"{words}|\p{{N}}|{SIGNS}[\r\n/]*|{SPACES}")],
-                    true,
-                )
-            }
+            "tekken" | "pixtral" => (by_case("", r"\p{N}"), true),
+            "gpt-4o" => (by_case("(?:'(?i:[stmd]|re|ve|ll))?", r"\p{N}{1,3}"), false),
             "smollm" | "starcoder" | "refact" | "command-r" | "minerva-7b" => {
                 (fixed(&[r"\p{N}", GPT2]), false)
             }

@@ -1,4 +1,4 @@
-//! The tokenizer inside a GGUF file, which gives the tokens that llama.cpp gives.
+//! The tokenizer inside a GGUF file, which gives the tokens that the model's own gives.
 //!
 //! It borrows its strings from the mapped file. Rebuilding a tokenizer.json from them would take
 //! longer than loading the model, and SentencePiece's scores have no place in one.
@@ -27,6 +27,8 @@ pub struct Vocabulary<'a> {
     ids: HashMap<&'a [u8], u32>,
     /// The tokens that are found in a text before it is split, the longest first.
     special: Vec<(&'a str, u32)>,
+    /// Whether most of those take the white space after them, as Phi-3's do. No key says so.
+    special_takes_space: bool,
     /// What stands before and after every text.
     start: Option<u32>,
     end: Option<u32>,
@@ -155,7 +157,9 @@ impl<'a> Vocabulary<'a> {
             .filter_map(|(&(text, _), id)| Some((str::from_utf8(text).ok()?, id)))
             .collect();
         special.sort_by_key(|(text, _)| std::cmp::Reverse(text.len()));
+        let architecture = file.get("general.architecture").and_then(Value::as_str);
         Ok(Self {
+            special_takes_space: architecture == Some("phi3") && model == "llama",
             tokens,
             ids,
             special,
@@ -169,9 +173,14 @@ impl<'a> Vocabulary<'a> {
         // Each part is a stretch of plain text, and the special token after it.
         let mut parts = vec![(text, None)];
         for &(name, id) in self.special.iter().filter(|(name, _)| text.contains(name)) {
+            let trims =
+                self.special_takes_space && !["<unk>", "<s>", "<|endoftext|>"].contains(&name);
             let mut finer = Vec::new();
             for (part, after) in parts {
-                finer.extend(part.split(name).map(|plain| (plain, Some(id))));
+                for (index, plain) in part.split(name).enumerate() {
+                    let trimmed = (trims && index > 0).then(|| plain.trim_ascii_start());
+                    finer.push((trimmed.unwrap_or(plain), Some(id)));
+                }
                 if let Some((_, last)) = finer.last_mut() {
                     *last = after;
                 }

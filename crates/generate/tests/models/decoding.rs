@@ -48,7 +48,7 @@ fn likeliest(logits: &[f32]) -> u32 {
 #[test]
 fn each_decoded_token_has_the_logits_of_transformers() {
     for family in [
-        "llama2", "llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3",
+        "llama2", "llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3",
     ] {
         let name = format!("models/{family}");
         let (checkpoint, tokens, expected) = (
@@ -57,7 +57,12 @@ fn each_decoded_token_has_the_logits_of_transformers() {
             reference(&fixture(&name), "logits"),
         );
         let model = Model::load(&checkpoint, &Device::auto().unwrap(), None).unwrap();
-        let mut session = Session::new(&model, tokens.len(), Options::default()).unwrap();
+        // With chunks this small, a layer with a window fills its cache many times.
+        let options = Options {
+            chunk: NonZeroUsize::new(2),
+            cache: None,
+        };
+        let mut session = Session::new(&model, tokens.len(), options).unwrap();
         for (&token, row) in tokens.iter().zip(expected.chunks(model.vocabulary())) {
             assert_eq!(session.decode(token).unwrap(), likeliest(row), "{family}");
             assert_within(&session.logits().to_vec().unwrap(), row, F32_LIMIT, family);
@@ -126,7 +131,15 @@ fn decoding_on_the_cpu_allocates_nothing() {
     for (name, quantize, cache) in cases {
         let checkpoint = open(name);
         let model = Model::load(&checkpoint, &Device::cpu().unwrap(), quantize).unwrap();
-        let mut session = Session::new(&model, 300, Options { cache, chunk: None }).unwrap();
+        let mut session = Session::new(
+            &model,
+            300,
+            Options {
+                cache,
+                chunk: NonZeroUsize::new(8),
+            },
+        )
+        .unwrap();
         let mut token = session.decode(5).unwrap();
         let before = ALLOCATIONS.get();
         for _ in 1..300 {
@@ -135,4 +148,23 @@ fn decoding_on_the_cpu_allocates_nothing() {
         assert!(before > 0, "the counter counts");
         assert_eq!(ALLOCATIONS.get(), before, "{name} as {quantize:?}");
     }
+}
+
+#[test]
+fn layers_with_a_window_need_no_room_for_the_whole_text() {
+    let checkpoint = open("models/mistral");
+    let model = Model::load(&checkpoint, &Device::auto().unwrap(), None).unwrap();
+    let (folder, mut found) = (fixture("models/mistral"), Vec::new());
+    let mut session = Session::new(&model, 1 << 50, Options::default()).unwrap();
+    // Each token sees five in each of two layers, so the last of many repeats is like the first.
+    session
+        .prefill(&prompt(&folder).repeat(50), Some(&mut found))
+        .unwrap();
+    let (expected, last) = (reference(&folder, "logits"), 16 * model.vocabulary());
+    assert_within(
+        &found[found.len() - last..],
+        &expected[expected.len() - last..],
+        F32_LIMIT,
+        "after 1,176 tokens",
+    );
 }

@@ -180,6 +180,11 @@ fn a_model_is_downloaded_once_from_one_commit() {
 
     assert_eq!(succeeds(&mut hub.command("owner/tiny")), expected());
     assert_eq!(hub.switch(Fault::None), [""; 0]);
+
+    // As `hf download` leaves a model that has no such file.
+    fs::remove_file(hub.snapshot().join("generation_config.json")).unwrap();
+    let mut offline = hub.command("owner/tiny");
+    assert_eq!(succeeds(offline.env("HF_HUB_OFFLINE", "1")), expected());
 }
 
 #[test]

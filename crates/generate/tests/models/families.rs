@@ -58,7 +58,7 @@ fn qwen_2() {
 
 #[test]
 fn qwen_3() {
-    check("qwen3", &["tuned"]);
+    check("qwen3", &["tuned", "deepseek"]);
 }
 
 #[test]
@@ -69,6 +69,12 @@ fn gemma_2() {
 #[test]
 fn gemma_3() {
     check("gemma3", &["scaled"]);
+}
+
+/// The 24 tokens are one more than LongRoPE's original context, and in `short` exactly that.
+#[test]
+fn phi_3() {
+    check("phi3", &["short", "plain"]);
 }
 
 #[test]

@@ -33,8 +33,12 @@ fn settings_that_are_not_implemented_or_do_not_fit() {
         ),
         (json!({"is_causal": false}), "`is_causal` is false"),
         (
-            json!({"rope_scaling": {"type": "longrope"}}),
-            "`rope_scaling.type` is \"longrope\"",
+            json!({"rope_scaling": {"type": "proportional"}}),
+            "`rope_scaling.type` is \"proportional\"",
+        ),
+        (
+            rope(json!({"rope_type": "longrope", "short_factor": [1, 2]})),
+            "`short_factor` has 2 factors, but 4 pairs of a head turn",
         ),
         (
             rope(json!({"rope_type": "linear"})),

@@ -25,20 +25,31 @@ fn with_each(names: &[&str], check: impl Fn(&str, &Tokenizer<'_>, &BTreeMap<Stri
     }
 }
 
-const ALL: [&str; 6] = ["llama", "gemma", "llama-bpe", "qwen2", "tekken", "smollm"];
+const LOSSLESS: [&str; 7] = [
+    "llama",
+    "gemma",
+    "llama-bpe",
+    "qwen2",
+    "tekken",
+    "smollm",
+    "gpt-4o",
+];
 
 #[test]
 fn texts_give_their_tokens() {
-    with_each(&ALL, |name, tokenizer, cases| {
-        for (text, tokens) in cases {
-            assert_eq!(&tokenizer.encode(text).unwrap(), tokens, "{name}: {text:?}");
-        }
-    });
+    with_each(
+        &[&LOSSLESS[..], &["phi3"]].concat(),
+        |name, tokenizer, cases| {
+            for (text, tokens) in cases {
+                assert_eq!(&tokenizer.encode(text).unwrap(), tokens, "{name}: {text:?}");
+            }
+        },
+    );
 }
 
 #[test]
 fn tokens_stream_back_as_whole_characters_without_special_tokens() {
-    with_each(&ALL, |name, tokenizer, cases| {
+    with_each(&LOSSLESS, |name, tokenizer, cases| {
         for (text, tokens) in cases {
             let mut stream = tokenizer.stream(&tokenizer.encode("Say").unwrap());
             let found: String = tokens.iter().map(|&token| stream.push(token)).collect();
