@@ -16,6 +16,7 @@ mod devices;
 mod discovery;
 mod headers;
 mod images;
+mod logging;
 #[cfg(feature = "opencl")]
 mod opencl;
 #[cfg(all(feature = "cuda", feature = "opencl"))]
