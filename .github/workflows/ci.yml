@@ -24,8 +24,23 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install stable --profile minimal && rustup default stable
-      - run: cargo test --locked --features cli
+      - run: cargo test --locked --all-features
+        env:
+          # These runners lack PoCL and CUDA's headers, so the tests that need them may skip.
+          CI: "false"
       - run: cargo run --locked --release --features cli -- doctor
+
+  users:
+    name: Features, minimum Rust and packaging
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install stable --profile minimal --component clippy && rustup default stable
+      - run: cargo xtask layers
+      - run: cargo xtask features
+      - run: cargo xtask minimum-rust
+      - run: cargo xtask package
 
   windows:
     name: Windows

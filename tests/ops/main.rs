@@ -23,5 +23,7 @@ mod host;
 mod limits;
 mod matmul;
 mod movement;
+mod planted;
 mod quant;
 mod rows;
+mod soak;

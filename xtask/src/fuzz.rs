@@ -14,12 +14,8 @@ pub fn run_for(seconds: u32) -> Result<()> {
             .arg(folder))
     })?;
     seed()?;
-    let mut fuzz = Command::new("rustup");
-    fuzz.current_dir(root())
-        .env_remove("CARGO")
-        .args(["run", "nightly"]);
-    fuzz.arg(tool.join("bin/cargo-fuzz"))
-        .args(["run", "library_file", "--", "-timeout=5"]);
+    let mut fuzz = shell::nightly(tool.join("bin/cargo-fuzz"));
+    fuzz.args(["run", "library_file", "--", "-timeout=5"]);
     run(fuzz.arg(format!("-max_total_time={seconds}")))
 }
 

@@ -3,10 +3,14 @@
 mod bench;
 mod cpu_library;
 mod cross;
+mod features;
 mod fuzz;
 mod gpu;
 mod layers;
+mod memory_check;
+mod package;
 mod shell;
+mod soak;
 
 use std::path::PathBuf;
 
@@ -42,11 +46,23 @@ enum Task {
     Header,
     /// Check that each layer of the crate uses only those before it.
     Layers,
+    /// Check that every combination of features compiles without a warning.
+    Features,
+    /// Build with the minimum Rust version.
+    MinimumRust,
+    /// Make the .crate file, and use it and a git URL as a dependency and through `cargo install`.
+    Package,
     /// Prove the other targets: Linux arm64, old x86-64, macOS, Windows, static executables.
     Cross {
         /// Run only these checks.
         checks: Vec<cross::Check>,
     },
+    /// Run the tests under AddressSanitizer. It needs a nightly toolchain.
+    Asan(memory_check::Arguments),
+    /// Run the tests under valgrind.
+    Valgrind(memory_check::Arguments),
+    /// Run 16 threads on each back end for minutes, and say whether the memory stays flat.
+    Soak(soak::Arguments),
     /// Fuzz the parsing of library files.
     Fuzz {
         #[arg(long, default_value_t = 600)]
@@ -89,7 +105,13 @@ fn main() -> Result<()> {
         Task::Bundle(arguments) => gpu::bundle(&arguments),
         Task::Header => cpu_library::write_header(),
         Task::Layers => layers::check(),
+        Task::Features => features::check(),
+        Task::MinimumRust => features::check_minimum_rust(),
+        Task::Package => package::check(),
         Task::Cross { checks } => cross::run_checks(&checks),
+        Task::Asan(arguments) => memory_check::asan(&arguments),
+        Task::Valgrind(arguments) => memory_check::valgrind(&arguments),
+        Task::Soak(arguments) => soak::run(&arguments),
         Task::Fuzz { seconds } => fuzz::run_for(seconds),
         Task::Bench(arguments) => bench::bench(&arguments),
         Task::CheckQuant(arguments) => bench::check_quant(&arguments),

@@ -1,10 +1,17 @@
 //! Runs commands, and installs the tools that tasks need on a bare Debian 12 machine.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+
+/// For code that is linked but hardly run.
+pub const QUICK: [&str; 2] = [
+    "--config=profile.dev.package.dlkern.opt-level=0",
+    "--config=profile.dev.debug=false",
+];
 
 /// The repository's top folder.
 pub fn root() -> &'static Path {
@@ -31,6 +38,14 @@ pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.current_dir(root());
     cargo
+}
+
+/// A program of rustup's nightly toolchain, or one that runs its cargo.
+pub fn nightly(program: impl AsRef<OsStr>) -> Command {
+    let mut rustup = Command::new("rustup");
+    rustup.current_dir(root()).env_remove("CARGO");
+    rustup.args(["run", "nightly"]).arg(program);
+    rustup
 }
 
 fn announce(command: &Command) -> String {
@@ -63,6 +78,61 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+/// Runs tests, and fails if a filter has left none.
+pub fn test(cargo: &mut Command) -> Result<()> {
+    announce(cargo);
+    let report = cargo.stderr(Stdio::inherit()).output()?;
+    let text = String::from_utf8_lossy(&report.stdout);
+    ensure!(report.status.success(), "{cargo:?} failed:\n{text}");
+    let results: Vec<&str> = text
+        .lines()
+        .filter(|line| line.starts_with("test result"))
+        .collect();
+    eprintln!("{}", results.join("\n"));
+    ensure!(
+        results.iter().any(|line| !line.contains(" 0 passed")),
+        "{cargo:?} ran no test"
+    );
+    Ok(())
+}
+
+/// The parts that the user chose, or else all.
+pub fn or_all<T: clap::ValueEnum>(chosen: &[T]) -> &[T] {
+    match chosen {
+        [] => T::value_variants(),
+        _ => chosen,
+    }
+}
+
+/// What `cargo metadata` says of the dlkern package.
+pub fn manifest() -> Result<serde_json::Value> {
+    let metadata = output(cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
+    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    let mut packages = metadata["packages"].as_array().into_iter().flatten();
+    let dlkern = packages.find(|package| package["name"] == "dlkern");
+    dlkern.cloned().context("the workspace lacks dlkern")
+}
+
+/// The target that this machine runs.
+pub fn host() -> Result<String> {
+    Ok(output(Command::new("rustc").arg("--print=host-tuple"))?
+        .trim()
+        .into())
+}
+
+/// Every file in `folder` and below it, in order.
+pub fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        match entry?.path() {
+            path if path.is_dir() => files.extend(files_under(&path)?),
+            path => files.push(path),
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
 /// Installs those of these Debian packages that are not installed yet.
 pub fn apt(packages: &[&str]) -> Result<()> {
     let is_installed = |package: &&str| {
@@ -88,16 +158,21 @@ pub fn apt(packages: &[&str]) -> Result<()> {
         .with_context(|| format!("install these packages, as root: {}", packages.join(" ")))
 }
 
+/// Keeps other runs out of the tools folder `name`, until it is dropped.
+pub fn lock(name: &str) -> Result<std::fs::File> {
+    std::fs::create_dir_all(tools_dir())?;
+    let lock = std::fs::File::create(tools_dir().join(format!("{name}.lock")))?;
+    lock.lock()?;
+    Ok(lock)
+}
+
 /// The tools folder `name`, which `install` fills unless it already holds exactly `contents`.
 pub fn tool(
     name: &str,
     contents: &[&str],
     install: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
-    std::fs::create_dir_all(tools_dir())?;
-    let folder = tools_dir().join(name);
-    let lock = std::fs::File::create(tools_dir().join(format!("{name}.lock")))?;
-    lock.lock()?;
+    let (folder, _lock) = (tools_dir().join(name), lock(name)?);
     // Written last, so that an interrupted install is done again.
     let (stamp, wanted) = (folder.join(".installed"), contents.join("\n"));
     if std::fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {

@@ -12,17 +12,12 @@ use clap::ValueEnum;
 use goblin::mach::MachO;
 use goblin::mach::constants::{S_MOD_INIT_FUNC_POINTERS, SECTION_TYPE};
 
-use crate::shell::{self, output, root, run};
-use toolchain::{LINUX_ARM64, LINUX_X86_64, MACOS, Toolchain, WINDOWS, variable};
-
-/// For code that is linked but hardly run.
-const QUICK: [&str; 2] = [
-    "--config=profile.dev.package.dlkern.opt-level=0",
-    "--config=profile.dev.debug=false",
-];
+use crate::shell::{self, QUICK, output, root, run, test};
+use toolchain::{LINUX_ARM64, LINUX_X86_64, MACOS, Toolchain, WINDOWS};
+pub use toolchain::{minimum_cargo, variable};
 
 /// Tests of the build machine, not of the target.
-const HOST_ONLY: [&str; 3] = [
+pub const HOST_ONLY: [&str; 3] = [
     "--skip=does_not_compile",
     "--skip=systems_cache",
     "--skip=cpu_only",
@@ -47,17 +42,13 @@ pub enum Check {
 /// Runs these checks, or all of them.
 pub fn run_checks(checks: &[Check]) -> Result<()> {
     let toolchain = Toolchain::install()?;
-    for check in if checks.is_empty() {
-        Check::value_variants()
-    } else {
-        checks
-    } {
+    for check in shell::or_all(checks) {
         let start = Instant::now();
         match check {
             Check::Macos => macos(&toolchain),
             Check::Arm64 => arm64(&toolchain),
             Check::OldX86 => old_x86(),
-            Check::Windows => run(toolchain.cargo("check", WINDOWS).arg("--features=cli")),
+            Check::Windows => run(toolchain.cargo("check", WINDOWS).arg("--all-features")),
             Check::Static => static_executable(&toolchain),
             Check::Workflow => workflow(),
         }
@@ -67,26 +58,9 @@ pub fn run_checks(checks: &[Check]) -> Result<()> {
     Ok(())
 }
 
-/// Runs tests, and fails if a filter has left none.
-fn test(cargo: &mut Command) -> Result<()> {
-    let report = cargo.stderr(std::process::Stdio::inherit()).output()?;
-    let text = String::from_utf8_lossy(&report.stdout);
-    ensure!(report.status.success(), "{cargo:?} failed:\n{text}");
-    let results: Vec<&str> = text
-        .lines()
-        .filter(|line| line.starts_with("test result"))
-        .collect();
-    eprintln!("{}", results.join("\n"));
-    ensure!(
-        results.iter().any(|line| !line.contains(" 0 passed")),
-        "{cargo:?} ran no test"
-    );
-    Ok(())
-}
-
 /// Runs `cargo`'s tests under qemu, which is some thirty times slower, and so on a sample of the
 /// ops' cases unless the user has chosen one.
-fn emulated(mut cargo: Command, target: &str, qemu: &str) -> Command {
+pub fn emulated(mut cargo: Command, target: &str, qemu: &str) -> Command {
     const SHRINK: &str = "DLKERN_TEST_SHRINK";
     cargo.env(variable(target, "RUNNER"), qemu);
     cargo.env(SHRINK, std::env::var_os(SHRINK).unwrap_or("12".into()));

@@ -14,8 +14,8 @@ pub const MACOS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-apple-darwin"];
 pub const WINDOWS: &str = "x86_64-pc-windows-msvc";
 const TARGETS: [&str; 4] = [LINUX_ARM64, MACOS[0], MACOS[1], WINDOWS];
 
-/// The newest Rust that conda-forge has all these targets for, and our minimum.
-const CONDA_RUST: &str = "1.94.0";
+/// The newest Rust that conda-forge has all these targets for is our minimum.
+const MINIMUM_RUST: &str = concat!(env!("CARGO_PKG_RUST_VERSION"), ".0");
 
 /// The name of one of cargo's variables for a target, such as its `LINKER`.
 pub fn variable(target: &str, key: &str) -> String {
@@ -50,14 +50,7 @@ impl Toolchain {
 
     /// Cargo, for `target`.
     pub fn cargo(&self, subcommand: &str, target: &str) -> Command {
-        let mut cargo = Command::new(self.sysroot.join("bin/cargo"));
-        cargo
-            .current_dir(root())
-            .args([subcommand, "--target", target]);
-        cargo
-            .env("CARGO_TARGET_DIR", Self::build_dir())
-            .env("RUSTC", self.sysroot.join("bin/rustc"));
-        cargo.env(variable(LINUX_X86_64, "LINKER"), "cc");
+        let mut cargo = cargo_of(&self.sysroot, subcommand, target);
         cargo.env(variable(LINUX_ARM64, "LINKER"), "aarch64-linux-gnu-gcc");
         cargo.envs(MACOS.map(|target| (variable(target, "LINKER"), "rust-lld")));
         self.lend(&mut cargo);
@@ -73,6 +66,31 @@ impl Toolchain {
     }
 }
 
+fn cargo_of(sysroot: &Path, subcommand: &str, target: &str) -> Command {
+    let mut cargo = Command::new(sysroot.join("bin/cargo"));
+    cargo
+        .current_dir(root())
+        .args([subcommand, "--target", target])
+        .env("CARGO_TARGET_DIR", Toolchain::build_dir())
+        .env("RUSTC", sysroot.join("bin/rustc"))
+        // conda-forge's compiler would look for a linker of its own.
+        .env(variable(LINUX_X86_64, "LINKER"), "cc");
+    cargo
+}
+
+/// The cargo of the minimum Rust version, for this machine: conda-forge's, or rustup's.
+pub fn minimum_cargo(subcommand: &str) -> Result<Command> {
+    let sysroot = if has_micromamba() {
+        conda_sysroot()?
+    } else {
+        let install = ["toolchain", "install", "--profile=minimal", MINIMUM_RUST];
+        run(Command::new("rustup").args(install))?;
+        let ask = ["run", MINIMUM_RUST, "rustc", "--print=sysroot"];
+        output(Command::new("rustup").args(ask))?.trim().into()
+    };
+    Ok(cargo_of(&sysroot, subcommand, &shell::host()?))
+}
+
 /// The toolchain in use if it has the targets; else conda-forge's, or rustup adds them.
 fn sysroot() -> Result<PathBuf> {
     let current = PathBuf::from(output(Command::new("rustc").arg("--print=sysroot"))?.trim());
@@ -82,16 +100,20 @@ fn sysroot() -> Result<PathBuf> {
     {
         return Ok(current);
     }
-    if Command::new("micromamba")
-        .arg("--version")
-        .output()
-        .is_err()
-    {
-        run(Command::new("rustup").args(["target", "add"]).args(TARGETS))?;
-        return Ok(current);
+    if has_micromamba() {
+        return conda_sysroot();
     }
-    let mut packages = vec![format!("rust={CONDA_RUST}")];
-    packages.extend(TARGETS.map(|target| format!("rust-std-{target}={CONDA_RUST}")));
+    run(Command::new("rustup").args(["target", "add"]).args(TARGETS))?;
+    Ok(current)
+}
+
+fn has_micromamba() -> bool {
+    Command::new("micromamba").arg("--version").output().is_ok()
+}
+
+fn conda_sysroot() -> Result<PathBuf> {
+    let mut packages = vec![format!("rust={MINIMUM_RUST}")];
+    packages.extend(TARGETS.map(|target| format!("rust-std-{target}={MINIMUM_RUST}")));
     shell::conda(
         "cross",
         &packages.iter().map(String::as_str).collect::<Vec<_>>(),

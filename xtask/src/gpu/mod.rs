@@ -15,7 +15,7 @@ use anyhow::Result;
 
 pub use bundle::{BundleArgs, bundle};
 pub use kernels::{ARCHITECTURES, check_images, library, write_images};
-pub use test::{TestArgs, test};
+pub use test::{TestArgs, pocl, test, test_driver};
 
 use crate::shell;
 

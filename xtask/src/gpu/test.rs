@@ -1,6 +1,7 @@
 //! `cargo xtask gpu-test`: the GPU back ends, on a machine without a GPU.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -41,10 +42,9 @@ pub fn test(arguments: &TestArgs) -> Result<()> {
     parts.iter().try_for_each(|part| match part {
         Part::Tools => tools(),
         Part::Opencl => {
-            shell::apt(&OPENCL)?;
-            // PoCL would compile each kernel a second time, for its one work-group size.
+            let variables = pocl()?;
             suites("opencl", arguments.large, &[], |command| {
-                _ = command.env("POCL_WORK_GROUP_SPECIALIZATION", "0")
+                _ = command.envs(variables)
             })
         }
         Part::Cuda => cuda(arguments.large),
@@ -52,13 +52,26 @@ pub fn test(arguments: &TestArgs) -> Result<()> {
     })
 }
 
-fn cuda(large: bool) -> Result<()> {
+/// Installs PoCL, and returns the variables to run tests on it with.
+pub fn pocl() -> Result<[(&'static str, &'static str); 1]> {
+    shell::apt(&OPENCL)?;
+    // PoCL would compile each kernel a second time, for its one work-group size.
+    Ok([("POCL_WORK_GROUP_SPECIALIZATION", "0")])
+}
+
+/// Builds the test driver and its kernels, and returns their folder.
+pub fn test_driver() -> Result<PathBuf> {
     shell::apt(&["g++"])?;
     let folder = shell::target_dir().join("tmp/test-driver");
     let mut rustc = Command::new("rustc");
     rustc.arg("--edition=2024");
     make::driver(root(), &folder, rustc)?;
     make::kernels(root(), &folder)?;
+    Ok(folder)
+}
+
+fn cuda(large: bool) -> Result<()> {
+    let folder = test_driver()?;
     let log = folder.join("kernels.log");
     let changed_by_tensor_cores = ["matmul::", "quant::", "attention::", "cache::", "capture::"];
     for (tensor_cores, only) in [("0", &[][..]), ("1", &changed_by_tensor_cores)] {
