@@ -3,6 +3,7 @@
 mod bench;
 mod cpu_library;
 mod cross;
+mod dlpack;
 mod features;
 mod fuzz;
 mod gpu;
@@ -52,6 +53,8 @@ enum Task {
     MinimumRust,
     /// Make the .crate file, and use it and a git URL as a dependency and through `cargo install`.
     Package,
+    /// Pass NumPy's and PyTorch's arrays through the DLPack example.
+    CheckDlpack,
     /// Prove the other targets: Linux arm64, old x86-64, macOS, Windows, static executables.
     Cross {
         /// Run only these checks.
@@ -108,6 +111,7 @@ fn main() -> Result<()> {
         Task::Features => features::check(),
         Task::MinimumRust => features::check_minimum_rust(),
         Task::Package => package::check(),
+        Task::CheckDlpack => dlpack::check(),
         Task::Cross { checks } => cross::run_checks(&checks),
         Task::Asan(arguments) => memory_check::asan(&arguments),
         Task::Valgrind(arguments) => memory_check::valgrind(&arguments),
