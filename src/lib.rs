@@ -10,9 +10,37 @@
     doc = "| Run a kernel on your own slices and threads | [`ops`], [`View`] and [`Threads`] |"
 )]
 #![cfg_attr(
+    feature = "cuda",
+    doc = "| Run one on your own CUDA stream and memory | [`Device::on_stream`] |"
+)]
+#![cfg_attr(
+    feature = "dlpack",
+    doc = "| Share arrays with NumPy or PyTorch | [`Tensor::from_dlpack`] and [`Tensor::into_dlpack`] |"
+)]
+#![cfg_attr(
+    feature = "ndarray",
+    doc = "| Use ndarray's arrays | [`View::from_array`] and [`View::to_array`] |"
+)]
+#![cfg_attr(
     feature = "formats",
     doc = "| Read safetensors or GGUF | [`formats`] |"
 )]
+//! | Skip a test that needs a GPU | [`testing`] |
+//!
+#![cfg_attr(feature = "cpu", doc = "```")]
+#![cfg_attr(not(feature = "cpu"), doc = "```ignore")]
+//! use dlkern::{Device, Tensor};
+//!
+//! let device = Device::auto()?; // a GPU if there is one, and otherwise the CPU
+//! let scores = Tensor::from_slice(&device, &[0.0f32; 8], &[2, 4])?;
+//! assert_eq!(scores.softmax(-1)?.to_vec::<f32>()?, [0.25; 8]);
+//! # Ok::<(), dlkern::Error>(())
+//! ```
+//!
+//! The default features are `cpu` (tensors and ops), `cuda`, `opencl` and `formats`. Without them the
+//! loader, tables and GPU discovery remain. `dlpack`, `ndarray` and `rayon` add adapters. The manual
+//! is in the package's `docs` folder: start at `embedding.md`.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -73,6 +101,22 @@ pub use dlpark;
 #[cfg(feature = "rayon")]
 pub use exchange::Rayon;
 
-#[cfg(all(doctest, feature = "cpu"))]
-#[doc = include_str!("../README.md")]
-struct Readme;
+/// The manual's examples are tests.
+#[cfg(all(doctest, feature = "cuda", feature = "formats"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[cfg(all(feature = "ndarray", feature = "rayon"))]
+    #[doc = include_str!("../docs/embedding.md")]
+    struct Embedding;
+    #[doc = include_str!("../docs/gpu.md")]
+    struct Gpu;
+    #[doc = include_str!("../docs/kernel-libraries.md")]
+    struct KernelLibraries;
+    #[doc = include_str!("../docs/loader.md")]
+    struct Loader;
+    #[doc = include_str!("../docs/models.md")]
+    struct Models;
+    #[doc = include_str!("../docs/ops.md")]
+    struct Ops;
+}

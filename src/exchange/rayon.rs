@@ -1,5 +1,7 @@
 //! Ops on rayon's threads.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use rayon_core::{Scope, ThreadPool};
 
 use crate::backend::cpu::Threads;
@@ -18,11 +20,27 @@ use crate::backend::cpu::Threads;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rayon;
 
-fn share<'a>(scope: &Scope<'a>, threads: usize, work: &'a (dyn Fn(usize) + Sync)) {
+/// A few microseconds, within which the others' last tasks usually end.
+const SPINS: usize = 512;
+
+fn share<'a>(
+    scope: &Scope<'a>,
+    threads: usize,
+    work: &'a (dyn Fn(usize) + Sync),
+    done: &'a AtomicUsize,
+) {
     for number in 1..threads {
-        scope.spawn(move |_| work(number));
+        scope.spawn(move |_| {
+            work(number);
+            done.fetch_add(1, Relaxed);
+        });
     }
     work(0);
+    // At a scope's end a thread outside the pool goes to sleep, and waking takes as long as a small op.
+    if rayon_core::current_thread_index().is_none() {
+        let waits = (0..SPINS).take_while(|_| done.load(Relaxed) + 1 < threads);
+        waits.for_each(|_| std::hint::spin_loop());
+    }
 }
 
 impl Threads for Rayon {
@@ -31,7 +49,8 @@ impl Threads for Rayon {
     }
 
     fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
-        rayon_core::in_place_scope(|scope| share(scope, threads, work));
+        let done = AtomicUsize::new(0);
+        rayon_core::in_place_scope(|scope| share(scope, threads, work, &done));
     }
 }
 
@@ -41,6 +60,7 @@ impl Threads for ThreadPool {
     }
 
     fn run(&self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
-        self.in_place_scope(|scope| share(scope, threads, work));
+        let done = AtomicUsize::new(0);
+        self.in_place_scope(|scope| share(scope, threads, work, &done));
     }
 }
