@@ -162,8 +162,8 @@ fn a_thread_destructor_outlives_the_library_value() {
                 pthread_key_t key; pthread_key_create(&key, done); pthread_setspecific(key, flag);
             }";
             let path = c!(dir, "tls", source, "-pthread");
-            let flag = Box::leak(Box::new(0));
-            let address = &raw mut *flag as usize;
+            let mut flag = 0i32;
+            let address = &raw mut flag as usize;
             let thread = std::thread::spawn(move || {
                 let library = open(path).unwrap();
                 unsafe {

@@ -19,7 +19,7 @@ const CAPACITY: usize = 24;
 
 type Job = fn(&Shared, usize) -> Result<Tensor>;
 
-const JOBS: [(&str, Job); 10] = [
+const JOBS: [(&str, Job); 11] = [
     ("prefill", Shared::prefill),
     ("decode", Shared::decode),
     ("own graph", Shared::own_graph),
@@ -30,6 +30,7 @@ const JOBS: [(&str, Job); 10] = [
     ("hand over", Shared::hand_over),
     ("bad index", Shared::bad_index),
     ("new handle", Shared::new_handle),
+    ("guest", Shared::guest),
 ];
 
 struct Shared {
@@ -162,6 +163,28 @@ impl Shared {
         let rows = rows.to_device(&Device::cpu_with(options)?)?.exp()?;
         rows.to_device(&Device::open(self.device.id())?)?
             .sum(0, false)
+    }
+
+    /// On a host's stream or threads, and out and in again through DLPack, where there are such.
+    fn guest(&self, variant: usize) -> Result<Tensor> {
+        let device = match self.device.id() {
+            #[cfg(feature = "rayon")]
+            dlkern::DeviceId::Cpu => Device::cpu_with(
+                CpuOptions::default().executor(std::sync::Arc::new(dlkern::Rayon)),
+            )?,
+            #[cfg(feature = "cuda")]
+            // SAFETY: the default stream is never destroyed.
+            dlkern::DeviceId::Cuda(_) => unsafe { self.device.on_stream(std::ptr::null_mut()) }?,
+            _ => self.device.clone(),
+        };
+        let out = self.some_rows(variant)?.to_device(&device)?.softmax(-1)?;
+        #[cfg(feature = "dlpack")]
+        if !matches!(device.id(), dlkern::DeviceId::OpenCl(_)) {
+            let array: dlkern::dlpark::versioned::Dlpack = out.into_dlpack()?;
+            // SAFETY: nothing else has the array.
+            return unsafe { Tensor::from_dlpack(&self.device, array) }?.neg();
+        }
+        out.neg()
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::cross::{HOST_ONLY, emulated, variable};
 use crate::gpu;
-use crate::shell::{self, target_dir, test};
+use crate::shell::{self, root, target_dir, test};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,30 +17,39 @@ pub struct Arguments {
 /// Gives each tensor and each scratch area an allocation of its own, with no byte to spare.
 const EXACT: &str = "--cfg=dlkern_exact_memory";
 
-/// Tests of how much is allocated, which exact allocations and a checker's own memory change.
-const OF_MEMORY_USE: &str = "--skip=host::memory::";
+/// Tests of what a checker changes: how much is allocated, what a refused allocation prints, and
+/// `dlsym`, which the checker needs as it is.
+const DISTURBED: [&str; 3] = [
+    "--skip=host::memory::",
+    "--skip=a_case_that_makes_no_sense",
+    "--skip=an_address_64_bytes_off",
+];
+
+/// Tests expect an error for an impossible size, and a signal from a library that crashes. PoCL's
+/// LLVM replaces the signal stack, which the sanitizer would then try to unmap.
+const ASAN_OPTIONS: &str = "allocator_may_return_null=1:handle_segv=0:use_sigaltstack=0";
 
 pub fn asan(arguments: &Arguments) -> Result<()> {
     let host = shell::host()?;
     let cargo = |targets: &[&str]| {
         let mut cargo = shell::nightly("cargo");
         tests(&mut cargo, &host, "asan", &["-Zsanitizer=address"], targets);
-        // Tests ask for impossible sizes, and expect an error.
-        cargo.env("ASAN_OPTIONS", "allocator_may_return_null=1");
+        let ignored = root().join("xtask/leaks.txt");
+        let leaks = format!("suppressions={ignored:?}:print_suppressions=0");
+        cargo.envs([("ASAN_OPTIONS", ASAN_OPTIONS), ("LSAN_OPTIONS", &leaks)]);
         cargo
     };
     finds_planted_fault(cargo(&["--test=ops"]), "heap-buffer-overflow")?;
     test(cargo(&["--tests"]).args(&arguments.filters))?;
-
-    let mut on_cuda = cargo(&["--test=ops"]);
-    on_cuda
-        .env("DLKERN_LIBRARY_PATH", gpu::test_driver()?)
-        .env("DLKERN_TEST_DEVICE", "cuda")
-        .args(["--skip=host::", "--skip=errors::wrong_", "--skip=large"]);
-    if arguments.filters.is_empty() {
-        test(&mut on_cuda)?;
+    if !arguments.filters.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    test(
+        cargo(&["--test=ops"])
+            .env("DLKERN_LIBRARY_PATH", gpu::test_driver()?)
+            .env("DLKERN_TEST_DEVICE", "cuda")
+            .args(["--skip=host::", "--skip=errors::wrong_", "--skip=large"]),
+    )
 }
 
 pub fn valgrind(arguments: &Arguments) -> Result<()> {
@@ -56,7 +65,16 @@ pub fn valgrind(arguments: &Arguments) -> Result<()> {
         emulated(cargo, &host, VALGRIND)
     };
     finds_planted_fault(cargo(&["--test=ops"]), "Invalid read of size 1")?;
-    test(cargo(&["--tests"]).args(&arguments.filters))
+    let areas = ["exchange", "formats", "loader", "ops", "routes"];
+    let targets = areas.iter().flat_map(|area| ["--test", area]);
+    let targets: Vec<_> = targets.chain(["--lib"]).collect();
+    test(cargo(&targets).args(&arguments.filters))?;
+    if !arguments.filters.is_empty() {
+        return Ok(());
+    }
+    // The kernels of PoCL and of the test driver are compiled for the real processor, whose
+    // instructions valgrind may lack.
+    test(cargo(&["--test=gpu"]).args(["discovery::", "--skip=opencl"]))
 }
 
 /// Makes `cargo` run the tests in `targets`, built with `flags` in the build folder `name`.
@@ -70,7 +88,8 @@ fn tests(cargo: &mut Command, host: &str, name: &str, flags: &[&str], targets: &
         .env_remove(variable(host, "RUSTFLAGS"))
         .env("CARGO_TARGET_DIR", target_dir().join(name))
         .args(targets)
-        .args(["--", OF_MEMORY_USE])
+        .arg("--")
+        .args(DISTURBED)
         .args(HOST_ONLY);
 }
 

@@ -43,8 +43,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut grown = Vec::new();
     for &device in shell::or_all(&arguments.devices) {
         let mut test = cargo();
-        test.args(["test", "--test=ops", "--", "--ignored", "--nocapture"])
-            .arg("soak::for_minutes")
+        test.args(["test", "--all-features", "--test=ops", "--"])
+            .args(["--ignored", "--nocapture", "soak::for_minutes"])
             .env("DLKERN_TEST_SECONDS", arguments.seconds.to_string());
         let name = match device {
             Device::Cpu => "cpu",
