@@ -81,32 +81,33 @@ pub fn or_skip<T>(found: Result<T, impl Display>) -> Option<T> {
     match found {
         Ok(found) => Some(found),
         Err(why) => {
-            skip_unless(REQUIRE_GPU, why);
+            skip(REQUIRE_GPU, why);
             None
         }
     }
 }
 
-/// Says that the calling test checks nothing, and why: for needs other than a GPU.
+/// Says that the calling test checks nothing, and why: for needs other than a GPU. `required_by` is
+/// the environment variable that forbids this skip.
 ///
 /// ```
 /// if !std::path::Path::new("model.gguf").exists() {
-///     return dlkern::testing::skip_unless("REQUIRE_MODEL", "it needs model.gguf");
+///     return dlkern::testing::skip("REQUIRE_MODEL", "it needs model.gguf");
 /// }
 /// ```
 ///
 /// # Panics
-/// If the environment variable `variable` is set to anything but `0`, `false` or nothing.
+/// If that variable is set to anything but `0`, `false` or nothing.
 #[track_caller]
-pub fn skip_unless(variable: &str, why: impl Display) {
+pub fn skip(required_by: &str, why: impl Display) {
     // A reason lists every folder that was searched, which is too long to repeat for each test.
     static LAST_REASON: Mutex<String> = Mutex::new(String::new());
 
-    let value = std::env::var_os(variable).unwrap_or_default();
+    let value = std::env::var_os(required_by).unwrap_or_default();
     let is_off = ["", "0", "false"].map(|off| value.eq_ignore_ascii_case(off));
     assert!(
         is_off.contains(&true),
-        "this test may not skip, since {variable}={}: {why}",
+        "this test may not skip, since {required_by}={}: {why}",
         value.display()
     );
 

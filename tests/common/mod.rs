@@ -16,7 +16,7 @@ fn test_name() -> String {
 /// Says that this test is not checking anything, and why. Under `CI=true` that is a failure.
 #[track_caller]
 pub fn skip(why: &str) {
-    dlkern::testing::skip_unless("CI", why);
+    dlkern::testing::skip("CI", why);
 }
 
 /// Whether a program can be started.

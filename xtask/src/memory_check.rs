@@ -59,10 +59,12 @@ pub fn valgrind(arguments: &Arguments) -> Result<()> {
                             --errors-for-leak-kinds=definite";
     shell::apt(&["valgrind"])?;
     let host = shell::host()?;
+    let ignored = root().join("xtask/valgrind.supp");
+    let runner = format!("{VALGRIND} --suppressions={}", ignored.display());
     let cargo = |targets: &[&str]| {
         let mut cargo = shell::cargo();
         tests(&mut cargo, &host, "valgrind", &[], targets);
-        emulated(cargo, &host, VALGRIND)
+        emulated(cargo, &host, &runner)
     };
     finds_planted_fault(cargo(&["--test=ops"]), "Invalid read of size 1")?;
     let areas = ["exchange", "formats", "loader", "ops", "routes"];
