@@ -86,6 +86,19 @@ pub(super) fn cached(op: Op, name: &'static str, view: &View<'_>) -> Result<()> 
 ///
 /// Query head `h` reads key head `h / (Hq / Hkv)` where it lies, and the score matrix is never held
 /// whole. `k` and `v` may be q8_0 or q4_0. A query that is left with no key gives zeros.
+///
+/// ```
+/// use dlkern::ops::{self, Attention};
+/// use dlkern::{Device, View, ViewMut};
+///
+/// // Two tokens of one head. All scores are equal, so each query gets the mean of what it sees.
+/// let (qk, v, mut out) = ([0.0f32; 2], [10.0f32, 20.0], [0.0f32; 2]);
+/// let shape = [1, 1, 2, 1];
+/// let (qk, v) = (View::new(&qk, &shape)?, View::new(&v, &shape)?);
+/// ops::attention(&Device::cpu()?, qk, qk, v, Attention::causal(), ViewMut::new(&mut out, &shape)?)?;
+/// assert_eq!(out, [10.0, 15.0]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
 pub fn attention<'a>(
     device: &Device,
     q: impl Into<View<'a>>,

@@ -93,6 +93,18 @@ fn batched(device: &Device, a: View<'_>, b: View<'_>, mut out: Output<'_>) -> Re
 /// A float weight is used where it lies, so a mapped file is not copied. On the CPU a quantised
 /// weight is copied, at the same size: drop the original, unless it is mapped, in which case it
 /// gives its pages back by itself.
+///
+/// ```
+/// use dlkern::ops::Weight;
+/// use dlkern::{DType, Device, Quant, Tensor};
+///
+/// let device = Device::auto()?;
+/// let matrix = Tensor::zeros(&device, DType::F32, &[1024, 256])?;
+/// let weight = Weight::new(&matrix.quantize(Quant::Q4K)?)?;
+/// let x = Tensor::zeros(&device, DType::F32, &[1, 10, 256])?;
+/// assert_eq!(x.linear(&weight, None)?.shape(), [1, 10, 1024]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Weight {
     /// With `repacked`, only its shape and dtype mean what they say.

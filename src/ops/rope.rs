@@ -50,6 +50,18 @@ impl<'a> Rope<'a> {
 }
 
 /// Turns pairs among the first `R` elements of each row of `a [B, H, S, D]`, and copies the rest.
+///
+/// ```
+/// use dlkern::ops::{self, InPlace, Rope};
+/// use dlkern::{Device, View, ViewMut};
+///
+/// // Tables for two positions, of which the second is a quarter turn.
+/// let (cos, sin, mut x) = ([1.0f32, 0.0], [0.0f32, 1.0], [3.0f32, 4.0]);
+/// let tables = Rope::new(View::new(&cos, &[2, 1])?, View::new(&sin, &[2, 1])?);
+/// ops::rope(&Device::cpu()?, InPlace, tables.at(1), ViewMut::new(&mut x, &[1, 1, 1, 2])?)?;
+/// assert_eq!(x, [-4.0, 3.0]);
+/// # Ok::<(), dlkern::Error>(())
+/// ```
 pub fn rope<'a>(
     device: &Device,
     a: impl Into<Input<'a>>,
