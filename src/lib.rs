@@ -81,7 +81,7 @@ mod tensor;
 pub use {
     backend::DeviceId,
     backend::cpu::{Isa, Threads},
-    data::{DType, Dispatch, Element, Layout, MAX_RANK, Op, Quant, Route, Skip},
+    data::{DType, Dispatch, Element, Layout, MAX_RANK, Number, Op, Quant, Route, Skip},
     device::*,
     error::{Error, Result},
     half::{bf16, f16},

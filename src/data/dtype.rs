@@ -155,6 +155,11 @@ pub trait Element:
     const DTYPE: DType;
 }
 
+/// An [`Element`] that ops can write into your own memory: any but `bool`.
+pub trait Number: Element + bytemuck::Pod {}
+
+impl<T: Element + bytemuck::Pod> Number for T {}
+
 mod private {
     pub trait Sealed {}
 }

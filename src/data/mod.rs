@@ -6,7 +6,7 @@ mod layout;
 mod quant;
 mod route;
 
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, Number};
 pub(crate) use layout::{Dims, axis_index, broadcast_shapes, coalesce};
 pub use layout::{Layout, MAX_RANK};
 pub use quant::Quant;

@@ -76,7 +76,8 @@ impl Device {
     /// are fixed, so give a [`Position`](crate::ops::Position) as a tensor.
     ///
     /// Reading or writing a tensor from the host, and ops on borrowed memory, are errors within
-    /// `record`. Making a tensor is not, and happens once.
+    /// `record`. Making a tensor is not, and happens once. Recording nothing is an error too, since the ops
+    /// then ran elsewhere: on another device, or on another thread as within rayon's `install`.
     ///
     /// ```
     /// use dlkern::{Device, Tensor};
@@ -90,6 +91,14 @@ impl Device {
     /// # Ok::<(), dlkern::Error>(())
     /// ```
     pub fn capture<T>(&self, record: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        self.try_capture(record)
+    }
+
+    /// Like [`capture`](Self::capture), for code with an error type of its own.
+    pub fn try_capture<T, E: From<Error>>(
+        &self,
+        record: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(Graph, T), E> {
         /// Ends the capture, also when `record` fails or panics.
         struct End;
         impl Drop for End {
@@ -100,13 +109,22 @@ impl Device {
         }
 
         if CAPTURING.get().is_some() {
-            return Err(Error::Capture("starting another capture"));
+            return Err(Error::Capture("starting another capture").into());
         }
         CAPTURING.set(Some(self.id()));
         let end = End;
         let value = record()?;
         let Recording { steps, holds } = RECORDING.take();
         drop(end);
+        if steps.is_empty() {
+            let problem =
+                format!("no op was called on {self} by this thread, so there is nothing to replay");
+            return Err(Error::Invalid {
+                what: "capture",
+                problem,
+            }
+            .into());
+        }
 
         let holds = holds.into_values().collect();
         let mut graph = Graph {
@@ -120,7 +138,7 @@ impl Device {
     }
 
     #[inline]
-    pub(super) fn is_capturing(&self) -> bool {
+    pub(crate) fn is_capturing(&self) -> bool {
         CAPTURING.get() == Some(self.id())
     }
 

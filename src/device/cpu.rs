@@ -1,5 +1,6 @@
 //! Making a CPU device.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -13,6 +14,15 @@ pub struct CpuOptions {
     isa: Option<Isa>,
     threads: Option<usize>,
     executor: Option<Arc<dyn Threads>>,
+}
+
+impl fmt::Debug for CpuOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CpuOptions")
+            .field("isa", &self.isa)
+            .field("threads", &self.threads)
+            .finish_non_exhaustive()
+    }
 }
 
 impl CpuOptions {

@@ -155,23 +155,28 @@ cfg_if::cfg_if! {
 
         /// Each GPU is opened once: tensors of one `DeviceId` must share a queue.
         fn backend(info: &'static DeviceInfo) -> Result<Arc<Gpu>> {
-            static OPEN: Mutex<Vec<Arc<Gpu>>> = Mutex::new(Vec::new());
+            /// A queue is never freed, so it is kept for the next try even if its `Gpu` cannot be made.
+            type Opened = (&'static dyn Queue, Option<Arc<Gpu>>);
+            static OPEN: Mutex<Vec<Opened>> = Mutex::new(Vec::new());
             let mut open = lock(&OPEN);
-            if let Some(gpu) = open.iter().find(|gpu| gpu.queue.info() == info) {
-                return Ok(gpu.clone());
+            let place = open.iter().position(|(queue, _)| queue.info() == info).unwrap_or(open.len());
+            if place == open.len() {
+                let queue: &'static dyn Queue = match info.api {
+                    #[cfg(feature = "cuda")]
+                    Api::Cuda => crate::backend::cuda::CudaQueue::open(info)?,
+                    #[cfg(feature = "opencl")]
+                    Api::OpenCl => crate::backend::opencl::OpenClQueue::open(info)?,
+                    #[allow(unreachable_patterns)]
+                    api => unreachable!("`built_with` refuses {api}"),
+                };
+                open.push((queue, None));
             }
-            let queue: &'static dyn Queue = match info.api {
-                #[cfg(feature = "cuda")]
-                Api::Cuda => crate::backend::cuda::CudaQueue::open(info)?,
-                #[cfg(feature = "opencl")]
-                Api::OpenCl => crate::backend::opencl::OpenClQueue::open(info)?,
-                #[allow(unreachable_patterns)]
-                api => unreachable!("`built_with` refuses {api}"),
-            };
-            let gpu = Arc::new(Gpu::new(queue)?);
-            open.push(gpu.clone());
-            Ok(gpu)
+            Ok(match &mut open[place] {
+                (_, Some(gpu)) => gpu.clone(),
+                (queue, gpu) => gpu.insert(Arc::new(Gpu::new(*queue)?)).clone(),
+            })
         }
+
     } else {
         fn backend(info: &'static DeviceInfo) -> Result<std::sync::Arc<dyn crate::backend::Backend>> {
             unreachable!("`built_with` refuses {}", info.api)

@@ -162,7 +162,7 @@ impl Tensor {
     /// ```
     pub fn into_dlpack<M: ManagedTensorBase>(mut self) -> Result<Managed<M>> {
         self.device().refuse_in_capture("exporting a tensor")?;
-        let (address, own) = (self.view().as_ptr()?, self.dtype());
+        let (address, own) = (self.view().as_ptr().map_err(invalid)?, self.dtype());
         let Some(&(_, dtype)) = DTYPES.iter().find(|(known, _)| *known == own) else {
             return Err(invalid(format_args!(
                 "it has no {own}; `dequantize` the tensor first"

@@ -1,6 +1,5 @@
 //! ndarray's arrays as views and tensors, and the reverse. Nothing here copies on the CPU.
 
-use bytemuck::Pod;
 use ndarray::{
     Array, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Dimension, IxDyn, ShapeBuilder,
     StrideShape,
@@ -8,7 +7,7 @@ use ndarray::{
 
 use crate::Result;
 use crate::backend::{DeviceId, Handle, Owner};
-use crate::data::{Element, Layout};
+use crate::data::{Element, Layout, Number};
 use crate::device::Device;
 use crate::tensor::{Tensor, View, ViewMut};
 
@@ -39,7 +38,7 @@ impl<'a> View<'a> {
     }
 
     /// This view as an array, if it is on the CPU and no graph writes it.
-    pub fn to_array<T: Element + Pod>(&self) -> Result<ArrayViewD<'a, T>> {
+    pub fn to_array<T: Number>(&self) -> Result<ArrayViewD<'a, T>> {
         let (shape, first) = self.array_parts::<T>("to_array")?;
         // SAFETY: the elements are aligned, written `T`s on the host, which nothing writes for `'a`.
         Ok(unsafe { ArrayView::from_shape_ptr(shape, first) })
@@ -61,7 +60,7 @@ impl<'a> View<'a> {
 
 impl<'a> ViewMut<'a> {
     /// Borrows an `&mut Array` or an `ArrayViewMut`. What lies between its elements is not touched.
-    pub fn from_array<T: Element + Pod, D: Dimension>(
+    pub fn from_array<T: Number, D: Dimension>(
         array: impl Into<ArrayViewMut<'a, T, D>>,
     ) -> Result<Self> {
         let mut array = array.into();
@@ -70,7 +69,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// This output as an array, if it is on the CPU and in no graph.
-    pub fn into_array<T: Element + Pod>(self) -> Result<ArrayViewMutD<'a, T>> {
+    pub fn into_array<T: Number>(self) -> Result<ArrayViewMutD<'a, T>> {
         let (shape, first) = self.0.array_parts::<T>("into_array")?;
         // SAFETY: the elements are aligned, written `T`s on the host, which do not overlap and are
         // borrowed exclusively for `'a`.

@@ -99,13 +99,13 @@ pub(super) fn cached(op: Op, name: &'static str, view: &View<'_>) -> Result<()> 
 /// assert_eq!(out, [10.0, 15.0]);
 /// # Ok::<(), dlkern::Error>(())
 /// ```
-pub fn attention<'a>(
+pub fn attention<'a, 'b, 'c, 'd>(
     device: &Device,
     q: impl Into<View<'a>>,
-    k: impl Into<View<'a>>,
-    v: impl Into<View<'a>>,
-    options: Attention<'a>,
-    out: impl Into<Output<'a>>,
+    k: impl Into<View<'b>>,
+    v: impl Into<View<'c>>,
+    options: Attention<'_>,
+    out: impl Into<Output<'d>>,
 ) -> Result<Dispatch> {
     attend(device, [q.into(), k.into(), v.into()], options, out.into())
 }
@@ -296,10 +296,10 @@ fn compose(
 
 impl Tensor {
     /// Attention with `self` as the queries. See [`ops::attention`](attention).
-    pub fn attention<'a>(
+    pub fn attention<'a, 'b>(
         &self,
         k: impl Into<View<'a>>,
-        v: impl Into<View<'a>>,
+        v: impl Into<View<'b>>,
         options: Attention<'_>,
     ) -> Result<Tensor> {
         let (k, v) = (k.into(), v.into());

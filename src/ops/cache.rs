@@ -1,24 +1,29 @@
 //! Keys and values that grow in place.
 
-use super::attention::cached;
+use super::attention::{Attention, cached};
 use super::call::Call;
-use super::operands::{ensure, float};
+use super::operands::{Output, ensure, float};
 use super::position::Position;
-use crate::Result;
 use crate::backend::Kernel;
 use crate::data::{DType, Dispatch, Op};
 use crate::device::Device;
-use crate::tensor::{Tensor, View, ViewMut};
+use crate::tensor::{Tensor, View};
+use crate::{Error, Result};
 
 /// Writes the floats `a [.., S, D]` to rows `position..position + S` of `cache [.., T, D]`,
 /// converted to its dtype: a float, q8_0 or q4_0.
-pub fn append<'a>(
+pub fn append<'a, 'b, 'c>(
     device: &Device,
     a: impl Into<View<'a>>,
-    position: impl Into<Position<'a>>,
-    cache: ViewMut<'a>,
+    position: impl Into<Position<'b>>,
+    cache: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
-    let (op, a, position, cache) = (Op::Append, a.into(), position.into(), cache.0);
+    let (op, a, position, cache) = (
+        Op::Append,
+        a.into(),
+        position.into(),
+        *cache.into().existing()?,
+    );
     let rows = check(a, position, cache)?;
     let mut call = Call::new(device, op);
     match position {
@@ -109,11 +114,20 @@ impl KvCache {
     }
 
     /// Appends `k` and `v`, each `[batch, kv_heads, S, dim]`, and lends all rows so far.
-    pub fn append<'a>(
+    ///
+    /// A capture refuses this, since every replay would write the same rows: see [`attend`](Self::attend).
+    pub fn append<'a, 'b>(
         &mut self,
         k: impl Into<View<'a>>,
-        v: impl Into<View<'a>>,
+        v: impl Into<View<'b>>,
     ) -> Result<(View<'_>, View<'_>)> {
+        if self.keys.device().is_capturing() {
+            let problem = "a replay would write the same rows again; give `attend` or `append_at` a position tensor";
+            return Err(Error::Invalid {
+                what: "append in a capture",
+                problem: problem.into(),
+            });
+        }
         self.append_at(k, v, self.len)?;
         Ok((
             self.keys.view().narrow(2, 0..self.len)?,
@@ -122,14 +136,15 @@ impl KvCache {
     }
 
     /// Writes `k` and `v` from `position` on, and lends the whole capacity, for
-    /// [`Attention::at`](super::Attention::at) with the same position.
+    /// [`Attention::at`] with the same position.
     ///
-    /// A position in a tensor is not known here, and leaves [`len`](Self::len) as it is.
-    pub fn append_at<'a>(
+    /// A position in a tensor is not known here, and leaves [`len`](Self::len) as it is: call
+    /// [`set_len`](Self::set_len) before the next [`append`](Self::append).
+    pub fn append_at<'a, 'b, 'c>(
         &mut self,
         k: impl Into<View<'a>>,
-        v: impl Into<View<'a>>,
-        position: impl Into<Position<'a>>,
+        v: impl Into<View<'b>>,
+        position: impl Into<Position<'c>>,
     ) -> Result<(View<'_>, View<'_>)> {
         let (k, v, position): (View<'_>, View<'_>, Position<'_>) =
             (k.into(), v.into(), position.into());
@@ -151,6 +166,42 @@ impl KvCache {
         Ok((self.keys.view(), self.values.view()))
     }
 
+    /// [`append_at`](Self::append_at), and then the attention of `q` over the rows up to the new ones.
+    ///
+    /// ```
+    /// use dlkern::ops::{Attention, KvCache};
+    /// use dlkern::{DType::F32, Device, Tensor};
+    ///
+    /// let device = Device::auto()?;
+    /// let mut cache = KvCache::new(&device, F32, [1, 1, 100, 1])?;
+    /// let (zero, mut value) = (Tensor::zeros(&device, F32, &[1; 4])?, Tensor::zeros(&device, F32, &[1; 4])?);
+    /// let mut position = Tensor::from_slice(&device, &[0], &[1])?;
+    /// let (step, mean) = device.capture(|| cache.attend([&zero, &zero, &value], &position, Attention::causal()))?;
+    /// for (token, x) in [(0, 1.0f32), (1, 3.0)] {
+    ///     position.write(&[token])?;
+    ///     value.write(&[x])?;
+    ///     step.replay()?;
+    /// }
+    /// cache.set_len(2)?;
+    /// assert_eq!(mean.to_vec::<f32>()?, [2.0]);
+    /// # Ok::<(), dlkern::Error>(())
+    /// ```
+    pub fn attend<'a>(
+        &mut self,
+        [q, k, v]: [&Tensor; 3],
+        position: impl Into<Position<'a>>,
+        options: Attention<'_>,
+    ) -> Result<Tensor> {
+        let position: Position<'_> = position.into();
+        let (keys, values) = self.append_at(k, v, position)?;
+        q.attention(keys, values, options.at(position))
+    }
+
+    /// The whole capacity of keys and values. Rows from [`len`](Self::len) on mean nothing.
+    pub fn tensors(&self) -> (&Tensor, &Tensor) {
+        (&self.keys, &self.values)
+    }
+
     /// The number of rows in use.
     pub fn len(&self) -> usize {
         self.len
@@ -164,6 +215,13 @@ impl KvCache {
     /// The most rows that fit.
     pub fn capacity(&self) -> usize {
         self.keys.shape()[2]
+    }
+
+    /// Says how many rows are in use, after replays or in tensors that were already filled.
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        Position::At(0).check(Op::Append, len, self.capacity(), "the cache")?;
+        self.len = len;
+        Ok(())
     }
 
     /// Forgets the rows from `len` on.

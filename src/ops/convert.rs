@@ -20,25 +20,25 @@ pub(super) fn convert(
         .finish()
 }
 
-/// Converts to `dtype`; with `a`'s own dtype, this is a copy.
+/// Converts to `dtype`; with `a`'s own dtype, this is a copy. It also quantises and dequantises.
 ///
 /// Floats round to nearest, ties to even. A float becomes an index by dropping its fraction: values
 /// out of range saturate, and NaN gives 0.
-pub fn cast<'a>(
+pub fn cast<'a, 'b>(
     device: &Device,
     a: impl Into<View<'a>>,
     dtype: DType,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     convert(device, Op::Cast, a.into(), dtype, out.into())
 }
 
 /// Packs floats into blocks along the last axis, in a format that [`Quant::can_quantize`].
-pub fn quantize<'a>(
+pub fn quantize<'a, 'b>(
     device: &Device,
     a: impl Into<View<'a>>,
     format: Quant,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     let a = a.into();
     float(Op::Quantize, "a", &a)?;
@@ -46,10 +46,10 @@ pub fn quantize<'a>(
 }
 
 /// Expands a quantised tensor to f32, or to the float dtype that `out` has.
-pub fn dequantize<'a>(
+pub fn dequantize<'a, 'b>(
     device: &Device,
     a: impl Into<View<'a>>,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     let (a, out) = (a.into(), out.into());
     has_dtype(
@@ -59,10 +59,7 @@ pub fn dequantize<'a>(
         a.dtype().quant().is_some(),
         "quantised",
     )?;
-    let dtype = out
-        .dtype()
-        .filter(|dtype| dtype.is_float())
-        .unwrap_or(DType::F32);
+    let dtype = out.float_or(DType::F32);
     convert(device, Op::Dequantize, a, dtype, out)
 }
 

@@ -64,7 +64,7 @@ macro_rules! unary_ops {
     ($($(#[$doc:meta])* $name:ident: $op:ident as $kind:ident,)*) => {
         $(
             $(#[$doc])*
-            pub fn $name<'a>(device: &Device, a: impl Into<Input<'a>>, out: impl Into<Output<'a>>) -> Result<Dispatch> {
+            pub fn $name<'a, 'b>(device: &Device, a: impl Into<Input<'a>>, out: impl Into<Output<'b>>) -> Result<Dispatch> {
                 unary(device, Op::$op, Unary::$kind, a.into(), out.into())
             }
         )*
@@ -113,11 +113,11 @@ macro_rules! binary_ops {
     ($($(#[$doc:meta])* $name:ident: $op:ident,)*) => {
         $(
             $(#[$doc])*
-            pub fn $name<'a>(
+            pub fn $name<'a, 'b, 'c>(
                 device: &Device,
                 a: impl Into<Input<'a>>,
-                b: impl Into<View<'a>>,
-                out: impl Into<Output<'a>>,
+                b: impl Into<View<'b>>,
+                out: impl Into<Output<'c>>,
             ) -> Result<Dispatch> {
                 binary(device, Op::$op, Binary::$op, a.into(), &b.into(), out.into())
             }

@@ -1,7 +1,7 @@
 //! Ops that take indices from a tensor.
 
 use super::call::Call;
-use super::matmul::WeightRef;
+use super::matmul::{Weight, WeightRef};
 use super::operands::{Input, Output, allocate, dims, ensure, float, index, read_as, write_as};
 use crate::Result;
 use crate::backend::Kernel;
@@ -13,20 +13,21 @@ use crate::tensor::{Tensor, View};
 ///
 /// A negative index counts from the end, and one out of range is an error. A quantised `a` gives
 /// f32, which makes this the embedding look-up for every kind of table.
-pub fn gather<'a>(
+pub fn gather<'a, 'b, 'c>(
     device: &Device,
     a: impl Into<View<'a>>,
-    indices: impl Into<View<'a>>,
+    indices: impl Into<View<'b>>,
     axis: isize,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
     let a: View<'_> = a.into();
     take(device, a.into(), indices.into(), axis, out.into())
 }
 
-/// [`gather`] of rows, which also reads a prepared [`Weight`](super::Weight).
+/// [`gather`] of rows, which also reads a prepared [`Weight`].
 ///
-/// A model whose output matrix is its embedding table then holds that table once.
+/// A model whose output matrix is its embedding table then holds that table once. The rows
+/// have a float table's dtype, and are f32 from a quantised one. As in `gather`, -1 is the last row.
 ///
 /// ```
 /// use dlkern::ops::{self, Weight};
@@ -40,11 +41,11 @@ pub fn gather<'a>(
 /// assert_eq!(rows.linear(&table, None)?.shape(), [2, 1000]);
 /// # Ok::<(), dlkern::Error>(())
 /// ```
-pub fn embed<'a>(
+pub fn embed<'a, 'b, 'c>(
     device: &Device,
     table: impl Into<WeightRef<'a>>,
-    indices: impl Into<View<'a>>,
-    out: impl Into<Output<'a>>,
+    indices: impl Into<View<'b>>,
+    out: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
     take(device, table.into(), indices.into(), 0, out.into())
 }
@@ -98,12 +99,12 @@ fn take(
 /// `a [N, D]` with row `i` of `b [M, D]` added to row `indices[i]`.
 ///
 /// Rows are added in order and in f32, so repeated indices give the same result on every run.
-pub fn scatter_add<'a>(
+pub fn scatter_add<'a, 'b, 'c, 'd>(
     device: &Device,
     a: impl Into<Input<'a>>,
-    indices: impl Into<View<'a>>,
-    b: impl Into<View<'a>>,
-    out: impl Into<Output<'a>>,
+    indices: impl Into<View<'b>>,
+    b: impl Into<View<'c>>,
+    out: impl Into<Output<'d>>,
 ) -> Result<Dispatch> {
     let op = Op::ScatterAdd;
     let (mut a, indices, b, mut out) = (a.into(), indices.into(), b.into(), out.into());
@@ -153,6 +154,14 @@ pub fn scatter_add<'a>(
     Call::new(device, op).builtin_steps(add)?.finish()
 }
 
+impl Weight {
+    /// The rows at `indices`. See [`ops::embed`](embed).
+    pub fn embed<'a>(&self, indices: impl Into<View<'a>>) -> Result<Tensor> {
+        let indices = indices.into();
+        allocate(|out| take(self.device(), self.into(), indices, 0, out))
+    }
+}
+
 impl Tensor {
     /// See [`ops::gather`](gather).
     pub fn gather<'a>(&self, indices: impl Into<View<'a>>, axis: isize) -> Result<Tensor> {
@@ -161,10 +170,10 @@ impl Tensor {
     }
 
     /// See [`ops::scatter_add`](scatter_add).
-    pub fn scatter_add<'a>(
+    pub fn scatter_add<'a, 'b>(
         &self,
         indices: impl Into<View<'a>>,
-        b: impl Into<View<'a>>,
+        b: impl Into<View<'b>>,
     ) -> Result<Tensor> {
         let (indices, b): (View<'_>, View<'_>) = (indices.into(), b.into());
         allocate(|out| scatter_add(self.device(), self, indices, b, out))

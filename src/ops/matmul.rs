@@ -13,11 +13,11 @@ use crate::device::{Buffer, Device};
 use crate::tensor::{Pages, Tensor, View};
 
 /// The matrix product, with PyTorch's rules for vectors and for broadcasting leading axes.
-pub fn matmul<'a>(
+pub fn matmul<'a, 'b, 'c>(
     device: &Device,
     a: impl Into<View<'a>>,
-    b: impl Into<View<'a>>,
-    out: impl Into<Output<'a>>,
+    b: impl Into<View<'b>>,
+    out: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
     batched(device, a.into(), b.into(), out.into())
 }
@@ -126,10 +126,13 @@ impl Weight {
         Ok(repacked)
     }
 
-    /// Like [`new`](Self::new), from your own memory on `device`, which is copied once.
+    /// Like [`new`](Self::new), from your own memory, which is copied to `device`.
     ///
     /// [`linear`] reads a float view just as fast where it lies, so this pays for quantised blocks.
     pub fn from_view(device: &Device, view: View<'_>) -> Result<Self> {
+        if view.device() != device.id() {
+            return Self::new(&view.to_tensor(device)?);
+        }
         match Self::repack(device, view)? {
             Some(repacked) => Ok(repacked),
             None => Ok(Self {
@@ -139,11 +142,12 @@ impl Weight {
         }
     }
 
+    /// `view` must be on `device`.
     fn repack(device: &Device, view: View<'_>) -> Result<Option<Self>> {
         weight_dims(&view)?;
         device.refuse_in_capture("preparing a weight")?;
         let View(arg) = view;
-        device.check_holds(Op::Linear.name(), &arg)?;
+
         // SAFETY: the view is a live matrix on this device.
         let allocation =
             arg.with_host_access(|| unsafe { device.backend().repack(&arg.operand) })?;
@@ -156,7 +160,13 @@ impl Weight {
         }))
     }
 
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        self.tensor.device()
+    }
+
     /// `[N, K]`
+
     pub fn shape(&self) -> &[usize] {
         self.tensor.shape()
     }
@@ -238,13 +248,13 @@ fn weight_dims(weight: &View<'_>) -> Result<[usize; 2]> {
 /// `a · weightᵀ + bias`, for `a [.., K]`, `weight [N, K]` and `bias [N]`.
 ///
 /// The weight's dtype may differ from `a`'s. `a` may be rounded to the weight's 16-bit type, or to
-/// 8-bit blocks for a quantised weight. f32 by f32 is never rounded.
-pub fn linear<'a>(
+/// 8-bit blocks for a quantised weight. f32 by f32 is never rounded. `out` may have any float dtype.
+pub fn linear<'a, 'b, 'c>(
     device: &Device,
     a: impl Into<View<'a>>,
-    weight: impl Into<WeightRef<'a>>,
-    bias: Option<View<'a>>,
-    out: impl Into<Output<'a>>,
+    weight: impl Into<WeightRef<'b>>,
+    bias: Option<View<'_>>,
+    out: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
     affine(device, a.into(), weight.into(), bias, out.into())
 }
@@ -262,7 +272,7 @@ fn affine(
     ensure!(
         op,
         a.shape().last() == Some(&k),
-        "`a` is {:?}, but `weight` {:?} needs rows of {k}",
+        "`a` is {:?}, but `weight` {:?} is [N, K], and needs rows of {k}",
         a.shape(),
         [n, k]
     );
@@ -278,10 +288,11 @@ fn affine(
     }
     let last = a.shape().len() - 1;
     let m = a.shape()[..last].iter().product();
+    let dtype = out.float_or(a.dtype());
     let out = out.expect(
         device,
         op,
-        a.dtype(),
+        dtype,
         &a.layout().shape.splice(last..last + 1, &[n])?,
     )?;
 

@@ -2,11 +2,14 @@
 //!
 //! Each function takes a device, its inputs and an output, and returns the route that it took.
 //! An input is a [`View`](crate::View) or a `&Tensor`; an output is a [`ViewMut`](crate::ViewMut)
-//! or a `&mut Tensor`, with the result's shape and dtype. [`Tensor`](crate::Tensor) has a method
-//! for each op that allocates the output.
+//! or a `&mut Tensor`, with the result's shape and dtype. [`Tensor`](crate::Tensor)'s methods of
+//! the same names allocate the output.
 //!
 //! Meanings are PyTorch's and broadcasting is NumPy's. Negative axes count from the end. Floats are
 //! accumulated in f32, and a result has the dtype of the first input.
+//!
+//! An op fails with an [`Error`](crate::Error) that names the operand if shapes, dtypes or devices do
+//! not fit, before it writes anything.
 //!
 //! ```
 //! use dlkern::ops::{self, InPlace};

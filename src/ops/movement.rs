@@ -10,11 +10,11 @@ use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
 
 /// Copies `a` with its axes reordered. [`Tensor::permute`] gives the same as a view.
-pub fn permute<'a>(
+pub fn permute<'a, 'b>(
     device: &Device,
     a: impl Into<View<'a>>,
     axes: &[isize],
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     let a = a.into().permute(axes)?;
     convert(device, Op::Permute, a, a.dtype(), out.into())
@@ -23,7 +23,7 @@ pub fn permute<'a>(
 /// Joins `parts` along `axis`. Floats of different dtypes take the first one's.
 pub fn concat<'a>(
     device: &Device,
-    parts: &[View<'a>],
+    parts: &[View<'_>],
     axis: isize,
     out: impl Into<Output<'a>>,
 ) -> Result<Dispatch> {
@@ -63,12 +63,12 @@ pub fn concat<'a>(
 
 /// Repeats each slice along `axis` `repeats` times in a row: slice `i` of the result is slice
 /// `i / repeats` of `a`.
-pub fn repeat_interleave<'a>(
+pub fn repeat_interleave<'a, 'b>(
     device: &Device,
     a: impl Into<View<'a>>,
     repeats: usize,
     axis: isize,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     interleave(device, a.into(), repeats, axis, out.into())
 }

@@ -4,7 +4,7 @@ use super::call::Call;
 use super::launchers::Launcher;
 use super::operands::{Input, Output, allocate, ensure, float, scalar, widened};
 use crate::backend::{Kernel, Norm};
-use crate::data::{Dispatch, Op};
+use crate::data::{DType, Dispatch, Op};
 use crate::device::Device;
 use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
@@ -45,12 +45,12 @@ fn scaled(x: &Tensor, weight: View<'_>, eps: f32) -> Result<Tensor> {
 }
 
 /// `a / sqrt(mean(a²) + eps) * weight`.
-pub fn rms_norm<'a>(
+pub fn rms_norm<'a, 'b, 'c>(
     device: &Device,
     a: impl Into<Input<'a>>,
-    weight: impl Into<View<'a>>,
+    weight: impl Into<View<'b>>,
     eps: f32,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
     let op = Op::RmsNorm;
     let (mut a, mut out) = (a.into(), out.into());
@@ -79,15 +79,16 @@ pub fn rms_norm<'a>(
 
 /// Writes `a + residual` to `sum`, and its [`rms_norm`] to `out`.
 ///
-/// With `residual` given as [`InPlace`](super::InPlace), `a` is added to what `sum` holds.
-pub fn add_rms_norm<'a>(
+/// With `residual` given as [`InPlace`](super::InPlace), `a` is added to what `sum` holds. `sum`
+/// may have any float dtype, so a 16-bit model can keep its residual stream in f32.
+pub fn add_rms_norm<'a, 'b, 'c, 'd, 'e>(
     device: &Device,
     a: impl Into<View<'a>>,
-    residual: impl Into<Input<'a>>,
-    weight: impl Into<View<'a>>,
+    residual: impl Into<Input<'b>>,
+    weight: impl Into<View<'c>>,
     eps: f32,
-    out: impl Into<Output<'a>>,
-    sum: impl Into<Output<'a>>,
+    out: impl Into<Output<'d>>,
+    sum: impl Into<Output<'e>>,
 ) -> Result<Dispatch> {
     let op = Op::AddRmsNorm;
     let (a, mut residual, mut out, mut sum) = (&a.into(), residual.into(), out.into(), sum.into());
@@ -97,7 +98,24 @@ pub fn add_rms_norm<'a>(
     let weight = weight.into();
     per_element(op, "weight", &weight, a)?;
     let out = out.expect(device, op, a.dtype(), a.shape())?;
-    let sum = sum.expect(device, op, a.dtype(), a.shape())?;
+    let dtype = sum.float_or(a.dtype());
+    let sum = sum
+        .expect(device, op, dtype, a.shape())
+        .map_err(|error| match error {
+            Error::Shape { op, problem } => Error::shape(op, problem.replace("`out`", "`sum`")),
+            Error::DType {
+                op,
+                found,
+                expected,
+                ..
+            } => Error::DType {
+                op,
+                operand: "sum",
+                found,
+                expected,
+            },
+            other => other,
+        })?;
 
     let (mut call, kernel) = (Call::new(device, op), kernel(op, Norm::Rms, eps)?);
     let views = [
@@ -117,20 +135,24 @@ pub fn add_rms_norm<'a>(
         .builtin(kernel, views)?;
     }
     call.composed(|device| {
-        let total = allocate(|total| super::add(device, a, residual, total))?;
+        let total = widened(device, *a)?.add(residual)?.cast(dtype)?;
         sum.copy_from(device, op, &total.view())?;
-        out.copy_from(device, op, &total.rms_norm(weight, eps)?.view())
+        out.copy_from(
+            device,
+            op,
+            &total.cast(DType::F32)?.rms_norm(weight, eps)?.view(),
+        )
     })
 }
 
 /// `(a - mean(a)) / sqrt(var(a) + eps) * weight + bias`.
-pub fn layer_norm<'a>(
+pub fn layer_norm<'a, 'b, 'c>(
     device: &Device,
     a: impl Into<Input<'a>>,
-    weight: impl Into<View<'a>>,
-    bias: Option<View<'a>>,
+    weight: impl Into<View<'b>>,
+    bias: Option<View<'_>>,
     eps: f32,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'c>>,
 ) -> Result<Dispatch> {
     let op = Op::LayerNorm;
     let (mut a, mut out) = (a.into(), out.into());
@@ -167,10 +189,10 @@ impl Tensor {
     }
 
     /// The normalised sum, then the sum. See [`ops::add_rms_norm`](add_rms_norm).
-    pub fn add_rms_norm<'a>(
+    pub fn add_rms_norm<'a, 'b>(
         &self,
         residual: impl Into<View<'a>>,
-        weight: impl Into<View<'a>>,
+        weight: impl Into<View<'b>>,
         eps: f32,
     ) -> Result<(Tensor, Tensor)> {
         let (residual, weight): (View<'_>, View<'_>) = (residual.into(), weight.into());

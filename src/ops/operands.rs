@@ -5,11 +5,11 @@ use crate::device::Device;
 use crate::tensor::{Tensor, View, ViewMut};
 use crate::{Error, Result};
 
-/// As an op's first input: read the output's present contents, and overwrite them.
+/// In place of an input: read the output's present contents, and overwrite them.
 #[derive(Clone, Copy, Debug)]
 pub struct InPlace;
 
-/// A first input that may be [`InPlace`], a [`View`] or a `&Tensor`.
+/// An input that may be [`InPlace`], a [`View`] or a `&Tensor`.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a>(Option<View<'a>>);
 
@@ -27,7 +27,7 @@ impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
     }
 }
 
-/// Where a result goes: a [`ViewMut`] or a `&mut Tensor`.
+/// Where a result goes: a `&mut Tensor`, a [`ViewMut`], or anything that converts into one.
 pub struct Output<'a> {
     /// Exactly one of the three is set.
     view: Option<View<'a>>,
@@ -36,21 +36,14 @@ pub struct Output<'a> {
     slot: Option<&'a mut Option<Tensor>>,
 }
 
-impl<'a> From<ViewMut<'a>> for Output<'a> {
+impl<'a, T: Into<ViewMut<'a>>> From<T> for Output<'a> {
     #[inline]
-    fn from(view: ViewMut<'a>) -> Self {
+    fn from(view: T) -> Self {
         Self {
-            view: Some(view.0),
+            view: Some(view.into().0),
             tensor: None,
             slot: None,
         }
-    }
-}
-
-impl<'a> From<&'a mut ViewMut<'_>> for Output<'a> {
-    #[inline]
-    fn from(view: &'a mut ViewMut<'_>) -> Self {
-        view.view_mut().into()
     }
 }
 
@@ -66,8 +59,14 @@ impl<'a> From<&'a mut Tensor> for Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// The dtype of an output that exists already.
-    pub(super) fn dtype(&self) -> Option<DType> {
+    /// The dtype of a float output that exists already, or else `usual`.
+    pub(super) fn float_or(&self, usual: DType) -> DType {
+        self.dtype()
+            .filter(|dtype| dtype.is_float())
+            .unwrap_or(usual)
+    }
+
+    fn dtype(&self) -> Option<DType> {
         self.view
             .map(|view| view.dtype())
             .or(self.tensor.as_ref().map(|tensor| tensor.dtype()))
@@ -116,7 +115,7 @@ impl<'a> Output<'a> {
         Ok(out)
     }
 
-    fn existing(&mut self) -> Result<&View<'a>> {
+    pub(super) fn existing(&mut self) -> Result<&View<'a>> {
         if let Some(tensor) = self.tensor.take() {
             self.view = Some(tensor.view_mut()?.0);
         }

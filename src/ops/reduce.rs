@@ -61,12 +61,12 @@ macro_rules! reductions {
     ($($(#[$doc:meta])* $name:ident: $op:ident,)*) => {
         $(
             $(#[$doc])*
-            pub fn $name<'a>(
+            pub fn $name<'a, 'b>(
                 device: &Device,
                 a: impl Into<View<'a>>,
                 axis: isize,
                 keepdim: bool,
-                out: impl Into<Output<'a>>,
+                out: impl Into<Output<'b>>,
             ) -> Result<Dispatch> {
                 reduce(device, Op::$op, Reduce::$op, a.into(), axis, keepdim, out.into())
             }
@@ -93,11 +93,11 @@ reductions! {
 }
 
 /// `exp(a) / sum(exp(a))` along `axis`, without overflow.
-pub fn softmax<'a>(
+pub fn softmax<'a, 'b>(
     device: &Device,
     a: impl Into<Input<'a>>,
     axis: isize,
-    out: impl Into<Output<'a>>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     let op = Op::Softmax;
     let (mut a, mut out) = (a.into(), out.into());

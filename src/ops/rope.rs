@@ -21,6 +21,8 @@ pub struct Rope<'a> {
 
 impl<'a> Rope<'a> {
     /// Turns element `i` with element `i + R/2`, by tables `[S, R/2]` with a row for each token.
+    ///
+    /// They hold the cosine and sine of each angle, which is usually `position * base^(-2i / R)`.
     pub fn new(cos: impl Into<View<'a>>, sin: impl Into<View<'a>>) -> Self {
         Self {
             cos: cos.into(),
@@ -50,6 +52,7 @@ impl<'a> Rope<'a> {
 }
 
 /// Turns pairs among the first `R` elements of each row of `a [B, H, S, D]`, and copies the rest.
+/// `out` may have any float dtype, so keys can go straight into a 16-bit cache.
 ///
 /// ```
 /// use dlkern::ops::{self, InPlace, Rope};
@@ -62,11 +65,11 @@ impl<'a> Rope<'a> {
 /// assert_eq!(x, [-4.0, 3.0]);
 /// # Ok::<(), dlkern::Error>(())
 /// ```
-pub fn rope<'a>(
+pub fn rope<'a, 'b>(
     device: &Device,
     a: impl Into<Input<'a>>,
-    tables: Rope<'a>,
-    out: impl Into<Output<'a>>,
+    tables: Rope<'_>,
+    out: impl Into<Output<'b>>,
 ) -> Result<Dispatch> {
     rotate(device, a.into(), tables, out.into())
 }
@@ -111,7 +114,7 @@ fn rotate<'a>(
         None => ensure!(
             op,
             rows == seq,
-            "`cos` has {rows} rows, but `a` {:?} has {seq} tokens",
+            "`cos` has {rows} rows, but `a` {:?} has {seq} tokens; `Rope::at` takes longer tables",
             a.shape()
         ),
         Some(Position::At(start)) => {
@@ -124,7 +127,8 @@ fn rotate<'a>(
     }
     let position = tables.position.as_ref().and_then(Position::view);
     let interleaved = tables.interleaved;
-    let out = out.expect(device, op, a.dtype(), a.shape())?;
+    let dtype = out.float_or(a.dtype());
+    let out = out.expect(device, op, dtype, a.shape())?;
 
     let sizes = || match (interleaved, position) {
         (true, _) => Err("the launcher turns split halves only"),

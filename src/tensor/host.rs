@@ -5,7 +5,7 @@ use memmap2::Mmap;
 use super::view::dense_layout;
 use super::{Tensor, View};
 use crate::backend::{Allocation, DeviceId, Handle, Owner};
-use crate::data::{DType, Element, Layout, Op};
+use crate::data::{DType, Element, Layout, Number, Op};
 use crate::device::{Buffer, Device};
 use crate::{Error, Result};
 
@@ -145,7 +145,7 @@ impl Tensor {
     }
 
     /// Like [`to_vec`](Self::to_vec), but into the caller's slice.
-    pub fn read<T: Element + bytemuck::Pod>(&self, into: &mut [T]) -> Result<()> {
+    pub fn read<T: Number>(&self, into: &mut [T]) -> Result<()> {
         self.view().expect_dtype::<T>("read")?;
         self.read_bytes(bytemuck::cast_slice_mut(into))
     }
@@ -167,7 +167,14 @@ impl Tensor {
 
     /// Replaces the elements with `data`, in row-major order. This is how a graph gets new inputs.
     pub fn write<T: Element>(&mut self, data: &[T]) -> Result<()> {
-        self.view().expect_dtype::<T>("write")?;
+        if T::DTYPE != self.dtype {
+            return Err(Error::DType {
+                op: "write",
+                operand: "data",
+                found: T::DTYPE,
+                expected: self.dtype.name(),
+            });
+        }
         let device = self.device.clone();
         device.refuse_in_capture("writing a tensor from the host")?;
         dense_layout(self.dtype, self.shape(), size_of_val(data))?;
@@ -210,7 +217,7 @@ impl Tensor {
     }
 
     /// Like [`as_slice`](Self::as_slice), for writing. The tensor must be writable, and in no graph.
-    pub fn as_mut_slice<T: Element + bytemuck::Pod>(&mut self) -> Result<&mut [T]> {
+    pub fn as_mut_slice<T: Number>(&mut self) -> Result<&mut [T]> {
         let out = self.view_mut()?.0;
         out.expect_dtype::<T>("as_mut_slice")?;
         let bytes = out.host_bytes()?;
@@ -224,7 +231,7 @@ impl Tensor {
 
 impl View<'_> {
     /// The bytes of a contiguous view that the host may refer to.
-    fn host_bytes(&self) -> Result<*mut [u8]> {
+    pub(super) fn host_bytes(&self) -> Result<*mut [u8]> {
         self.0.check_lendable()?;
         if !self.layout().is_contiguous() {
             return Err(Error::Access(

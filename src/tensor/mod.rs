@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub(crate) use host::Pages;
 pub use view::{View, ViewMut};
 
-use crate::backend::Operand;
+use crate::backend::{DeviceId, Operand};
 use crate::data::{DType, Dispatch, Layout, Op, Route};
 use crate::device::{Arg, Buffer, Device, Home};
 use crate::{Error, Result};
@@ -130,7 +130,7 @@ impl Tensor {
     pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
         if Arc::get_mut(&mut self.buffer).is_none() {
             return Err(Error::Access(
-                "the output shares its memory with another tensor; drop that, or write to a `copy`",
+                "the output shares its memory with another tensor; drop that, write to a `copy`, or reshape and narrow `view_mut()` instead",
             ));
         }
         if self.buffer.is_read_only() {
@@ -183,8 +183,18 @@ impl Tensor {
 }
 
 impl View<'_> {
-    /// Copies the view into a contiguous tensor. `device` must be the one that it is on.
+    /// Copies the view into a contiguous tensor on `device`. It must be on that device, or the host.
     pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
+        if self.device() == DeviceId::Cpu && device.id() != DeviceId::Cpu {
+            return match self.host_bytes() {
+                // SAFETY: the range is written host memory, which nothing writes while it is borrowed.
+                Ok(bytes) => {
+                    Tensor::from_bytes(device, self.dtype(), self.shape(), unsafe { &*bytes })
+                }
+                Err(_) => self.to_tensor(&Device::cpu()?)?.to_device(device),
+            };
+        }
+        device.check_holds("to_tensor", &self.0)?;
         let mut copy = Tensor::alloc(device, self.dtype(), self.shape(), false)?;
         copy.fresh_mut().copy_from(device, Op::Cast, self)?;
         Ok(copy)

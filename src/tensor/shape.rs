@@ -1,10 +1,24 @@
 //! Methods that change a shape and move no data.
 
-use std::ops::Range;
+use std::ops::{Bound, Range, RangeBounds};
 
 use super::{Tensor, View, ViewMut};
-use crate::data::{Layout, axis_index};
+use crate::data::{Layout, Quant, axis_index};
 use crate::{Error, Result};
+
+#[inline]
+fn bounded(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    start..match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    }
+}
 
 /// The methods that tensors and both kinds of view share. `$($by)?` is `&` where `self` is borrowed.
 macro_rules! shape_methods {
@@ -33,8 +47,9 @@ macro_rules! shape_methods {
             }
 
             /// Keeps `range` of one axis.
-            pub fn narrow($($by)? self, axis: isize, range: Range<usize>) -> Result<Self> {
-                self.relaid(self.layout().narrow(axis, range)?)
+            pub fn narrow($($by)? self, axis: isize, range: impl RangeBounds<usize>) -> Result<Self> {
+                let len = self.shape()[axis_index("narrow", axis, self.shape())?];
+                self.relaid(self.layout().narrow(axis, bounded(range, len))?)
             }
 
             /// Keeps one index of an axis, and drops the axis.
@@ -66,6 +81,27 @@ impl Tensor {
             Some(layout) => self.relaid(layout),
             None => self.copy()?.reshape(shape),
         }
+    }
+
+    /// Reads the rows of a u8 tensor as quantised blocks, which is how a safetensors file holds them.
+    pub fn as_blocks(&self, format: Quant) -> Result<Self> {
+        self.view().expect_dtype::<u8>("as_blocks")?;
+        let (mut shape, size) = (self.layout.shape, format.block_bytes());
+        let Some(len) = shape.last_mut().filter(|len| len.is_multiple_of(size)) else {
+            let problem = format!(
+                "the rows of {:?} are not whole {format} blocks of {size} bytes",
+                self.shape()
+            );
+            return Err(Error::shape("as_blocks", problem));
+        };
+        *len = (*len / size).saturating_mul(format.block_len());
+        let in_place = self.layout.is_contiguous() && self.layout.offset == 0;
+        let bytes = if in_place { self.clone() } else { self.copy()? };
+        Self {
+            dtype: format.into(),
+            ..bytes
+        }
+        .relaid(Layout::contiguous(&shape)?)
     }
 
     /// Repeats axes of length one, and adds leading axes, as NumPy does.

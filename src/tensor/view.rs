@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Tensor;
 use crate::backend::{DeviceId, Handle, Kernel, Operand};
-use crate::data::{DType, Element, Layout, Op};
+use crate::data::{DType, Element, Layout, Number, Op};
 use crate::device::{Arg, Device, Home};
 use crate::{Error, Result};
 
@@ -31,6 +31,17 @@ impl<'a> View<'a> {
     #[inline]
     pub fn new<T: Element>(data: &'a [T], shape: &[usize]) -> Result<Self> {
         Self::from_bytes(bytemuck::cast_slice(data), T::DTYPE, shape)
+    }
+
+    /// Views token ids, or other indices below 2^31, as `i32`.
+    pub fn indices(ids: &'a [u32], shape: &[usize]) -> Result<Self> {
+        match ids.iter().find(|&&id| i32::try_from(id).is_err()) {
+            Some(id) => Err(Error::Invalid {
+                what: "view",
+                problem: format!("the index {id} does not fit in an i32"),
+            }),
+            None => Self::new::<i32>(bytemuck::cast_slice(ids), shape),
+        }
     }
 
     /// Views part of `data` through any layout.
@@ -76,6 +87,11 @@ impl<'a> View<'a> {
             home: Home::Lent(&DeviceId::Cpu),
             writable: false,
         })
+    }
+
+    /// Where the memory is.
+    pub fn device(&self) -> DeviceId {
+        self.0.device()
     }
 
     /// The element type.
@@ -177,12 +193,12 @@ impl<'a> View<'a> {
 impl<'a> ViewMut<'a> {
     /// Views all of `data` in row-major order.
     #[inline]
-    pub fn new<T: Element + bytemuck::Pod>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
+    pub fn new<T: Number>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
         Self::from_bytes(bytemuck::cast_slice_mut(data), T::DTYPE, shape)
     }
 
     /// Views part of `data` through a layout whose elements do not overlap.
-    pub fn strided<T: Element + bytemuck::Pod>(data: &'a mut [T], layout: Layout) -> Result<Self> {
+    pub fn strided<T: Number>(data: &'a mut [T], layout: Layout) -> Result<Self> {
         Self::checked(View::within(data.as_mut_ptr(), data.len(), layout)?)
     }
 
@@ -231,6 +247,34 @@ impl<'a> ViewMut<'a> {
         })
     }
 
+    /// Turns this output into an input, for as long as it was borrowed.
+    pub fn into_view(self) -> View<'a> {
+        View(Arg {
+            writable: false,
+            ..self.0.0
+        })
+    }
+
+    /// Two outputs: the part of `axis` before `mid`, and the rest.
+    ///
+    /// ```
+    /// use dlkern::ops::{self, InPlace};
+    /// use dlkern::{Device, ViewMut};
+    ///
+    /// let mut rows = [1.0f32, 2.0, 3.0, 4.0];
+    /// let (left, right) = ViewMut::new(&mut rows, &[2, 2])?.split_at(1, 1)?;
+    /// ops::mul(&Device::cpu()?, InPlace, &right, left)?;
+    /// assert_eq!(rows, [2.0, 2.0, 12.0, 4.0]);
+    /// # Ok::<(), dlkern::Error>(())
+    /// ```
+    pub fn split_at(self, axis: isize, mid: usize) -> Result<(Self, Self)> {
+        // No element is in both, since an output's elements do not overlap.
+        Ok((
+            Self(self.0.narrow(axis, ..mid)?),
+            Self(self.0.narrow(axis, mid..)?),
+        ))
+    }
+
     /// Borrows this output for a shorter time.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut(self.0)
@@ -256,8 +300,15 @@ pub(super) fn dense_layout(dtype: DType, shape: &[usize], len_bytes: usize) -> R
     layout.check_blocks(dtype)?;
     let needed = dtype.checked_bytes(layout.len())?;
     if needed != len_bytes {
-        let problem =
-            format!("{dtype} {shape:?} takes {needed} bytes, but the data has {len_bytes}");
+        let (count, block) = (layout.len(), dtype.block_bytes());
+        let problem = if dtype.quant().is_none() && len_bytes.is_multiple_of(block) {
+            format!(
+                "{dtype} {shape:?} has {count} elements, but the data has {}",
+                len_bytes / block
+            )
+        } else {
+            format!("{dtype} {shape:?} takes {needed} bytes, but the data has {len_bytes}")
+        };
         return Err(Error::shape("tensor", problem));
     }
     Ok(layout)
@@ -274,6 +325,20 @@ impl<'a> From<&View<'a>> for View<'a> {
     #[inline]
     fn from(view: &View<'a>) -> Self {
         *view
+    }
+}
+
+impl<'a> From<&'a ViewMut<'_>> for View<'a> {
+    #[inline]
+    fn from(view: &'a ViewMut<'_>) -> Self {
+        view.view()
+    }
+}
+
+impl<'a> From<&'a mut ViewMut<'_>> for ViewMut<'a> {
+    #[inline]
+    fn from(view: &'a mut ViewMut<'_>) -> Self {
+        view.view_mut()
     }
 }
 

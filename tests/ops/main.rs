@@ -19,6 +19,7 @@ mod capture;
 mod drawn;
 mod elementwise;
 mod errors;
+mod guest;
 mod host;
 mod limits;
 mod matmul;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use dlkern::formats::{SafeTensors, save_safetensors};
-use dlkern::{DType, Device, Op, Quant, Route, Tensor};
+use dlkern::{Device, Op, Quant, Route, Tensor};
 use serde::Serialize;
 
 use crate::call::{self, Attributes, Inputs};
@@ -79,22 +79,11 @@ impl Inputs for File<'_> {
             return Ok(self.tensors.load(name, self.device)?);
         };
         let bytes = self.tensors.load(name, &Device::cpu()?)?;
-        let (mut shape, block_bytes) = (bytes.shape().to_vec(), format.block_bytes());
-        match shape.last_mut() {
-            Some(row) if bytes.dtype() == DType::U8 && row.is_multiple_of(block_bytes) => {
-                *row = (*row / block_bytes).saturating_mul(format.block_len());
-                Ok(Tensor::from_bytes(
-                    self.device,
-                    format.into(),
-                    &shape,
-                    bytes.as_bytes()?,
-                )?)
-            }
-            _ => {
-                let found = format!("`{name}` is {} {shape:?}", bytes.dtype());
-                Err(format!("{found}, but {format} must be u8 with rows of whole blocks of {block_bytes} bytes").into())
-            }
-        }
+        let blocks = bytes.as_blocks(format).map_err(|_| {
+            let (dtype, shape, size) = (bytes.dtype(), bytes.shape(), format.block_bytes());
+            format!("`{name}` is {dtype} {shape:?}, but {format} must be u8 with rows of whole blocks of {size} bytes")
+        })?;
+        Ok(blocks.to_device(self.device)?)
     }
 }
 
