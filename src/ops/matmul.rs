@@ -272,7 +272,7 @@ fn affine(
     ensure!(
         op,
         a.shape().last() == Some(&k),
-        "`a` is {:?}, but `weight` {:?} is [N, K], and needs rows of {k}",
+        "`a` is {:?}, but `weight` {:?}, as [N, K], needs rows of {k}",
         a.shape(),
         [n, k]
     );

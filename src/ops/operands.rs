@@ -206,7 +206,7 @@ pub(super) fn read_as<T>(
     read(match view.layout().reshape(shape)? {
         Some(layout) => view.with(layout),
         None => {
-            copy = view.to_tensor(device)?;
+            copy = view.copied(device)?;
             copy.view().reshape(shape)?
         }
     })

@@ -154,7 +154,7 @@ fn rotate<'a>(
             member(wide.view(), 0, half, interleaved)?,
             member(wide.view(), 1, half, interleaved)?,
         );
-        let (x, y) = (x.to_tensor(device)?, y.to_tensor(device)?);
+        let (x, y) = (x.copied(device)?, y.copied(device)?);
         let turned = [
             x.mul(&cos)?.sub(&y.mul(&sin)?)?,
             x.mul(&sin)?.add(&y.mul(&cos)?)?,

@@ -152,7 +152,7 @@ impl Tensor {
 
     /// A contiguous copy with memory of its own.
     pub fn copy(&self) -> Result<Self> {
-        self.view().to_tensor(&self.device)
+        self.view().copied(&self.device)
     }
 
     /// This tensor if it is contiguous, and otherwise a copy that is.
@@ -195,6 +195,11 @@ impl View<'_> {
             };
         }
         device.check_holds("to_tensor", &self.0)?;
+        self.copied(device)
+    }
+
+    /// A contiguous copy. Unlike [`to_tensor`](Self::to_tensor), it never changes device.
+    pub(crate) fn copied(&self, device: &Device) -> Result<Tensor> {
         let mut copy = Tensor::alloc(device, self.dtype(), self.shape(), false)?;
         copy.fresh_mut().copy_from(device, Op::Cast, self)?;
         Ok(copy)

@@ -116,6 +116,9 @@ fn host_views_and_stored_blocks_reach_any_device() -> Result<()> {
             device,
             stored.narrow(0, 2..=5)?.as_blocks(Quant::Q4_0)?.view(),
         )?;
+        // An op moves nothing unasked, not even an operand that it has to copy anyway.
+        let strided = View::indices(&[0; 8], &[2, 4])?.narrow(1, ..2)?;
+        assert_eq!(table.embed(strided).is_ok(), device.id() == cpu.id());
         let rows = Tensor::from_slice(&cpu, &[5, 2], &[2])?;
         assert_same(&table.embed(&ids)?, blocks.gather(&rows, 0));
     }
