@@ -74,7 +74,11 @@ def publish(setup: Setup, bench: ops.Bench) -> None:
         return
     extras = {}
     seeded = sorted(
-        setup.scratch("").glob("seed-*[0-9].json"),
+        (
+            path
+            for path in setup.scratch("").glob("seed-*.json")
+            if path.stem[5:].isdigit()
+        ),
         key=lambda path: path.stat().st_mtime,
     )
     headings = {
