@@ -58,10 +58,8 @@ impl Host {
     fn send(&self, stream: CUstream, to: *mut c_void, values: &'static [f32; LEN]) {
         let (to, from) = (to.addr() as CUdeviceptr, values.as_ptr().cast());
         // SAFETY: both sides have this length, and the source lives for ever.
-        assert_eq!(
-            unsafe { self.api.cuMemcpyHtoDAsync_v2(to, from, BYTES, stream) },
-            0
-        );
+        let status = unsafe { self.api.cuMemcpyHtoDAsync_v2(to, from, BYTES, stream) };
+        assert_eq!(status, 0);
     }
 
     fn receive(&self, stream: CUstream, from: *const c_void) -> [f32; LEN] {
@@ -102,10 +100,8 @@ struct Freed(CUdeviceptr);
 impl Drop for Freed {
     fn drop(&mut self) {
         // SAFETY: it is freed once.
-        assert_eq!(
-            unsafe { cuda::driver().unwrap().api.cuMemFree_v2(self.0) },
-            0
-        );
+        let status = unsafe { cuda::driver().unwrap().api.cuMemFree_v2(self.0) };
+        assert_eq!(status, 0);
     }
 }
 

@@ -48,7 +48,7 @@ cuda_tests() {
     step library 30 env DLKERN_TEST_LIBRARY="$here/libkernels-cuda.so" ./gpu --ignored the_cuda_library_runs_on_hardware
     local tensor_cores=(env DLKERN_TENSOR_CORES=1) agree=tensor_cores::they_agree_with_the_cpu_on_hardware
     step tensor-cores 30 "${tensor_cores[@]}" ./gpu --ignored --exact "$agree"
-    step tensor-cores-ops 120 "${tensor_cores[@]}" ./ops --skip host:: matmul:: quant:: attention:: cache:: capture::
+    step tensor-cores-ops 120 "${tensor_cores[@]}" ./ops --skip host:: matmul:: quant:: attention:: cache:: capture:: guest::
     step tensor-cores-models 60 "${tensor_cores[@]}" ./models families:: decoding::
 
     # The sanitizer refuses some devices, such as virtual ones, which says nothing about the kernels.

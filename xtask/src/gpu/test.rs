@@ -73,7 +73,14 @@ pub fn test_driver() -> Result<PathBuf> {
 fn cuda(large: bool) -> Result<()> {
     let folder = test_driver()?;
     let log = folder.join("kernels.log");
-    let changed_by_tensor_cores = ["matmul::", "quant::", "attention::", "cache::", "capture::"];
+    let changed_by_tensor_cores = [
+        "matmul::",
+        "quant::",
+        "attention::",
+        "cache::",
+        "capture::",
+        "guest::",
+    ];
     for (tensor_cores, only) in [("0", &[][..]), ("1", &changed_by_tensor_cores)] {
         fs::write(&log, "")?;
         suites("cuda", large, only, |command| {
