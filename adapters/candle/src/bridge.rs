@@ -83,11 +83,7 @@ fn filled<T: Element + WithDType>(
         crate::device()?,
         Layout::contiguous(shape).map_err(Error::wrap)?,
     );
-    // Not zeroed, since that would take as long as a simple op does.
-    let mut values = Vec::<T>::new();
-    values
-        .try_reserve_exact(layout.len())
-        .map_err(Error::wrap)?;
+    let mut values = crate::memory::room_for::<T>(layout.len())?;
     // SAFETY: the capacity has this layout, and all of it is written before it is read.
     unsafe {
         let out = ViewMut::from_raw(

@@ -6,6 +6,8 @@ pub mod attention;
 #[allow(unsafe_code)]
 mod bridge;
 mod device;
+#[allow(unsafe_code)]
+mod memory;
 pub mod ops;
 pub mod quantized;
 pub mod rotary_emb;
