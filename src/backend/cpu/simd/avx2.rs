@@ -11,7 +11,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{LANES, Simd, VECTOR, entries, load_staged, store_staged};
+use super::{LANES, Simd, VECTOR, entries};
 
 #[derive(Clone, Copy)]
 pub(in crate::backend::cpu) struct Avx2([__m256; 2]);
@@ -81,6 +81,33 @@ fn pinned(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// Whether a masked move can take the first `len_bytes` of a vector, which are not none.
+///
+/// Masks select whole words. AMD's manual lets the others fault, and qemu's do, so they must lie on
+/// the page of the last byte that is wanted.
+#[inline(always)]
+fn can_mask(at: *const u8, len_bytes: usize) -> bool {
+    const PAGE: usize = 4096;
+    len_bytes.is_multiple_of(4) && (at.addr() + len_bytes - 1) ^ (at.addr() + VECTOR - 1) < PAGE
+}
+
+/// Copies without a call, around which a kernel would keep its sums in memory.
+///
+/// # Safety
+/// As for `copy_nonoverlapping`.
+#[inline(always)]
+unsafe fn copy_in_line(from: *const u8, to: *mut u8, len_bytes: usize) {
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rsi") from => _,
+            inout("rdi") to => _,
+            inout("rcx") len_bytes => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
 /// Packing and shuffling work within 128-bit halves; this restores the order of the 64-bit parts.
 #[inline(always)]
 fn in_order(packed: __m256i) -> __m256i {
@@ -138,25 +165,35 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn load_part(from: *const u8, len_bytes: usize) -> Self {
-        if len_bytes == VECTOR || !len_bytes.is_multiple_of(4) {
-            return unsafe { load_staged(from, len_bytes) };
+        match len_bytes {
+            VECTOR => unsafe { Self::load(from) },
+            0 => Self::zero(),
+            _ if can_mask(from, len_bytes) => Self(both!(|i| _mm256_maskload_ps(
+                from.wrapping_add(32 * i).cast(),
+                Self::first_words(len_bytes)[i]
+            ))),
+            _ => unsafe {
+                let mut staged = [0u8; VECTOR];
+                copy_in_line(from, staged.as_mut_ptr(), len_bytes);
+                Self::load(staged.as_ptr())
+            },
         }
-        Self(both!(|i| _mm256_maskload_ps(
-            from.wrapping_add(32 * i).cast(),
-            Self::first_words(len_bytes)[i]
-        )))
     }
 
     #[inline(always)]
     unsafe fn store_part(self, to: *mut u8, len_bytes: usize) {
-        if len_bytes == VECTOR || !len_bytes.is_multiple_of(4) {
-            return unsafe { store_staged(self, to, len_bytes) };
+        match len_bytes {
+            VECTOR => unsafe { self.store(to) },
+            0 => {}
+            _ if can_mask(to, len_bytes) => {
+                both!(|i| _mm256_maskstore_ps(
+                    to.wrapping_add(32 * i).cast(),
+                    Self::first_words(len_bytes)[i],
+                    self.0[i]
+                ));
+            }
+            _ => unsafe { copy_in_line(self.to_array().as_ptr().cast(), to, len_bytes) },
         }
-        both!(|i| _mm256_maskstore_ps(
-            to.wrapping_add(32 * i).cast(),
-            Self::first_words(len_bytes)[i],
-            self.0[i]
-        ));
     }
 
     #[inline(always)]

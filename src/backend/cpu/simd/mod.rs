@@ -200,8 +200,15 @@ pub(super) trait Simd: Copy {
     /// That many bytes must be readable.
     #[inline(always)]
     unsafe fn load_part(from: *const u8, len_bytes: usize) -> Self {
+        let mut staged = [0u8; VECTOR];
         // SAFETY: the caller's promise.
-        unsafe { load_staged(from, len_bytes) }
+        unsafe {
+            if len_bytes == VECTOR {
+                return Self::load(from);
+            }
+            from.copy_to_nonoverlapping(staged.as_mut_ptr(), len_bytes);
+            Self::load(staged.as_ptr())
+        }
     }
 
     /// Stores the first `len_bytes`, at most 64.
@@ -211,7 +218,12 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     unsafe fn store_part(self, to: *mut u8, len_bytes: usize) {
         // SAFETY: the caller's promise.
-        unsafe { store_staged(self, to, len_bytes) }
+        unsafe {
+            if len_bytes == VECTOR {
+                return self.store(to);
+            }
+            to.copy_from_nonoverlapping(self.to_array().as_ptr().cast(), len_bytes);
+        }
     }
 
     #[inline(always)]
@@ -247,30 +259,6 @@ pub(super) trait Simd: Copy {
         self.round_bf16()
             .shr(16)
             .or(second.round_bf16().and(Self::splat_bits(0xffff_0000)))
-    }
-}
-
-#[inline(always)]
-unsafe fn load_staged<S: Simd>(from: *const u8, len_bytes: usize) -> S {
-    let mut staged = [0u8; VECTOR];
-    // SAFETY: as for `Simd::load_part`.
-    unsafe {
-        if len_bytes == VECTOR {
-            return S::load(from);
-        }
-        from.copy_to_nonoverlapping(staged.as_mut_ptr(), len_bytes);
-        S::load(staged.as_ptr())
-    }
-}
-
-#[inline(always)]
-unsafe fn store_staged<S: Simd>(value: S, to: *mut u8, len_bytes: usize) {
-    // SAFETY: as for `Simd::store_part`.
-    unsafe {
-        if len_bytes == VECTOR {
-            return value.store(to);
-        }
-        to.copy_from_nonoverlapping(value.to_array().as_ptr().cast(), len_bytes);
     }
 }
 
