@@ -187,7 +187,7 @@ impl Cpu {
         let mut others = out.layout.shape;
         (others[axis], others[last]) = (1, 1);
         let grid = Grid::new(
-            [out, a].map(|operand| Rows::of(operand, 0)),
+            Rows::of_each([out, a]),
             &others,
             [out.strides(), a.strides()],
         );
@@ -196,7 +196,7 @@ impl Cpu {
         self.for_each(
             grid.len() * down * across,
             rows.min(SQUARE) * columns.min(SQUARE) / 2,
-            |tasks| {
+            &|tasks| {
                 for task in tasks {
                     let (row, column) = (task / across % down * SQUARE, task % across * SQUARE);
                     let [to, from] = grid.at(task / across / down);

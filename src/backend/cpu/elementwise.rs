@@ -3,7 +3,7 @@
 use super::Cpu;
 use super::grid::RowKernel;
 use super::rows::{Rows, each_span, favouring_f32};
-use super::simd::{Simd, Wide, on_isa};
+use super::simd::{Simd, Wide, bulky, on_isa};
 use crate::Result;
 use crate::backend::{Binary, Operand, Unary};
 
@@ -73,7 +73,7 @@ macro_rules! kernels {
             $($kind => $cpu.elementwise($operands, $cycles, &|rows, count, len| {
                 on_isa!($cpu.features, |S| {
                     let [out, $($x),*] = *rows;
-                    favouring_f32!(S, [out, $($x),*], $walk::<S>([out, $($x),*], count, len, #[inline(always)] |$($x),*| $formula))
+                    favouring_f32!(S, [out, $($x),*], $walk::<S>([out, $($x),*], count, len, #[inline(always)] |$($x),*| bulky!(S, $formula)))
                 });
                 Ok(())
             }),)*

@@ -1,5 +1,6 @@
 //! Walking operands of one shape and any strides as a set of matrices.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Cpu;
@@ -8,7 +9,7 @@ use super::rows::Rows;
 use super::simd::WIDE;
 use crate::Result;
 use crate::backend::Operand;
-use crate::data::{Dims, MAX_RANK, coalesce};
+use crate::data::{Dims, coalesce};
 
 /// The most elements of a row in one task of an elementwise kernel.
 const PIECE: usize = 64 * WIDE;
@@ -36,11 +37,10 @@ impl<const N: usize> Grid<N> {
     }
 
     /// Walks all axes of the operands but the last.
-    #[inline]
     pub fn by_rows(operands: [&Operand; N]) -> Self {
         let shape = operands[0].shape();
         Self::new(
-            operands.map(|operand| Rows::of(operand, 0)),
+            Rows::of_each(operands),
             &shape[..shape.len() - 1],
             operands.map(Operand::strides),
         )
@@ -110,10 +110,7 @@ impl Cpu {
         let len = shape.last().copied().unwrap_or(1);
         if shape.len() <= 2 && operands[0].layout.len().saturating_mul(cycles) < SMALL_CYCLES * WIDE
         {
-            let mut rows = [Rows::floats(std::ptr::null_mut(), 0); N];
-            for i in 0..N {
-                rows[i] = Rows::of(operands[i], 0);
-            }
+            let rows = Rows::of_each(operands);
             return kernel(&rows, if shape.len() == 2 { shape[0] } else { 1 }, len);
         }
         self.map_grid(&Grid::by_rows(operands), len, cycles, kernel)
@@ -127,7 +124,7 @@ impl Cpu {
         cycles: usize,
         kernel: RowKernel<'_, N>,
     ) -> Result<()> {
-        self.for_each(grid.len(), cycles * (1 + len / WIDE), |range| {
+        self.for_each(grid.len(), cycles * (1 + len / WIDE), &|range| {
             grid.walk(range, |rows, count| kernel(rows, count, len))
         })
     }
@@ -167,7 +164,7 @@ impl Cpu {
             return self.map_rows(operands, cycles, kernel);
         }
         let (grid, pieces) = (Grid::by_rows(operands), len.div_ceil(PIECE));
-        self.for_each(grid.len() * pieces, cycles * PIECE / WIDE, |mut range| {
+        self.for_each(grid.len() * pieces, cycles * PIECE / WIDE, &|mut range| {
             while !range.is_empty() {
                 let (row, first) = (range.start / pieces, range.start % pieces);
                 let count = range.len().min(pieces - first);
@@ -187,23 +184,29 @@ impl Cpu {
 /// The same elements with as few axes as possible, ordered as the first operand lies in memory.
 pub(super) fn in_memory_order<const N: usize>(operands: [&Operand; N]) -> [Operand; N] {
     let (shape, lead) = (operands[0].layout.shape, operands[0].strides());
-    let mut order: [usize; MAX_RANK] = std::array::from_fn(|axis| axis);
-    order[..shape.len()].sort_unstable_by_key(|&axis| (std::cmp::Reverse(lead[axis]), axis));
-    let sorted = |dims: Dims| {
-        let mut sorted = dims;
-        sorted
-            .iter_mut()
-            .zip(order)
-            .for_each(|(to, axis)| *to = dims[axis]);
-        sorted
-    };
-    let strides = operands.map(|operand| sorted(operand.layout.strides));
-    let (shape, strides) = coalesce(&sorted(shape), strides.each_ref().map(|strides| &**strides));
-    std::array::from_fn(|i| {
-        let mut operand = *operands[i];
-        (operand.layout.shape, operand.layout.strides) = (shape, strides[i]);
-        operand
-    })
+    let (mut lens, mut strides) = (shape, [shape; N]);
+    for axis in 0..shape.len() {
+        let place = place_in_memory(lead, axis);
+        lens[place] = shape[axis];
+        for i in 0..N {
+            strides[i][place] = operands[i].strides()[axis];
+        }
+    }
+    let (lens, strides) = coalesce(&lens, strides.each_ref().map(|strides| &**strides));
+    let mut ordered = [*operands[0]; N];
+    for i in 0..N {
+        ordered[i] = *operands[i];
+        (ordered[i].layout.shape, ordered[i].layout.strides) = (lens, strides[i]);
+    }
+    ordered
+}
+
+/// Where `axis` stands when the longest strides come first.
+fn place_in_memory(strides: &[usize], axis: usize) -> usize {
+    let rank = |axis: usize| (Reverse(strides[axis]), axis);
+    (0..strides.len())
+        .filter(|&other| rank(other) < rank(axis))
+        .count()
 }
 
 /// An axis other than the last along which `operand` is adjacent in memory, where the last is not.

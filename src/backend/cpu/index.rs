@@ -88,7 +88,7 @@ impl Cpu {
             unreachable!("three axes")
         };
         let indices = Rows::of(indices, 0);
-        self.for_each(outer * count, 4 + inner / 8, |mut tasks| {
+        self.for_each(outer * count, 4 + inner / 8, &|mut tasks| {
             while !tasks.is_empty() {
                 let (slab, first) = (tasks.start / count, tasks.start % count);
                 let picks = first..count.min(first + tasks.len());
@@ -122,14 +122,14 @@ impl Cpu {
         let (&[len, dim], count) = (out.shape(), indices.shape()[0]) else {
             unreachable!("two axes")
         };
-        let [out, indices, b] = [out, indices, b].map(|operand| Rows::of(operand, 0));
+        let [out, indices, b] = Rows::of_each([out, indices, b]);
         (0..count).try_for_each(|i| {
             // SAFETY: there are `count` indices.
             unsafe { checked("scatter_add", indices, i, len, false) }.map(drop)
         })?;
 
         let parts = self.thread_count.min(len);
-        self.for_each(parts, count * (1 + 8 * dim / WIDE / parts), |range| {
+        self.for_each(parts, count * (1 + 8 * dim / WIDE / parts), &|range| {
             let owned = range.start * len.div_ceil(parts)..range.end * len.div_ceil(parts);
             // SAFETY: every index was checked above.
             unsafe {

@@ -147,7 +147,10 @@ thread_local! {
     static SPARE: RefCell<Vec<Block>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Uninitialised memory on a cache line, which the thread keeps for its next kernel.
+/// Memory on a cache line, with any contents, which the thread keeps for its next kernel.
+///
+/// Kernels read its padding before anything has written it. That is defined only because it is
+/// always an anonymous mapping, which the system fills, and never memory from the allocator.
 pub(super) struct Scratch(Option<Block>);
 
 impl Scratch {
@@ -168,14 +171,16 @@ impl Scratch {
 
     /// Several areas in one allocation, each on a cache line.
     pub fn areas<const N: usize>(lens_bytes: [usize; N]) -> Result<(Self, [*mut u8; N])> {
-        let mut end = 0usize;
-        let offsets = lens_bytes.map(|len| {
-            let start = end;
-            end = end.saturating_add(len.div_ceil(LINE).saturating_mul(LINE));
-            start
-        });
+        let (mut starts, mut end) = ([std::ptr::null_mut(); N], 0usize);
+        let padded = |area: usize| lens_bytes[area].div_ceil(LINE).saturating_mul(LINE);
+        for area in 0..N {
+            end = end.saturating_add(padded(area));
+        }
         let scratch = Self::new(end)?;
-        let starts = offsets.map(|offset| scratch.start().wrapping_add(offset));
+        let mut next = scratch.start();
+        for area in 0..N {
+            (starts[area], next) = (next, next.wrapping_add(padded(area)));
+        }
         Ok((scratch, starts))
     }
 

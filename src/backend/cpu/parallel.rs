@@ -26,15 +26,14 @@ pub(super) type Claims<'a> = &'a mut dyn Iterator<Item = Range<usize>>;
 
 impl Cpu {
     /// Calls `work` on ranges that cover `0..tasks` once, where a task takes about `cycles`.
-    #[inline]
     pub(super) fn for_each(
         &self,
         tasks: usize,
         cycles: usize,
-        work: impl Fn(Range<usize>) -> Result<()> + Sync,
+        work: &(dyn Fn(Range<usize>) -> Result<()> + Sync),
     ) -> Result<()> {
-        self.spread(tasks, cycles, |mut claims| {
-            (&mut claims).try_for_each(&work)
+        self.spread(tasks, cycles, &|mut claims| {
+            (&mut claims).try_for_each(work)
         })
     }
 
@@ -49,13 +48,13 @@ impl Cpu {
         &self,
         tasks: usize,
         cycles: usize,
-        work: impl Fn(Claims<'_>) -> Result<()> + Sync,
+        work: &(dyn Fn(Claims<'_>) -> Result<()> + Sync),
     ) -> Result<()> {
         let worth = tasks.saturating_mul(cycles) / CYCLES_PER_THREAD;
         match worth.min(tasks).min(self.thread_count) {
             0 | 1 if tasks == 0 => Ok(()),
             0 | 1 => work(&mut std::iter::once(0..tasks)),
-            threads => self.share(threads, tasks, cycles, &work),
+            threads => self.share(threads, tasks, cycles, work),
         }
     }
 

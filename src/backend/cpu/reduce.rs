@@ -69,16 +69,19 @@ impl Cpu {
                 [out.strides(), a.strides()],
             );
             if len <= PIECE {
-                return self.for_each(grid.len(), 30 + len / 8, |range| {
+                return self.for_each(grid.len(), 30 + len / 8, &|range| {
                     grid.walk(range, |[out, a], count| {
-                        on_isa!(self.features, |S| for row in 0..count {
-                            write(
-                                kind,
-                                out.row(row),
-                                along_row::<S>(kind, a.row(row), len),
-                                len,
-                            );
-                        });
+                        if a.is_dense() {
+                            on_isa!(self.features, |S| for row in 0..count {
+                                let partial = along_row::<S, true>(kind, a.row(row), len);
+                                write(kind, out.row(row), partial, len);
+                            });
+                        } else {
+                            for row in 0..count {
+                                let partial = self.reduce_row(kind, a.row(row), len);
+                                write(kind, out.row(row), partial, len);
+                            }
+                        }
                         Ok(())
                     })
                 });
@@ -86,14 +89,14 @@ impl Cpu {
 
             let pieces = len.div_ceil(PIECE);
             let scratch = Scratch::new(grid.len() * pieces * size_of::<Partial>())?;
-            self.for_each(grid.len() * pieces, PIECE / 8, |tasks| {
+            self.for_each(grid.len() * pieces, PIECE / 8, &|tasks| {
                 for task in tasks {
                     let start = task % pieces * PIECE;
                     let (piece, len) = (
                         grid.at(task / pieces)[1].column(start),
                         PIECE.min(len - start),
                     );
-                    let partial = on_isa!(self.features, |S| along_row::<S>(kind, piece, len));
+                    let partial = self.reduce_row(kind, piece, len);
                     scratch.start().cast::<Partial>().add(task).write(Partial {
                         index: start + partial.index,
                         ..partial
@@ -107,6 +110,16 @@ impl Cpu {
                 write(kind, grid.at(row)[0], merge(kind, partials), len);
             }
             Ok(())
+        }
+    }
+
+    unsafe fn reduce_row(&self, kind: Reduce, a: Rows, len: usize) -> Partial {
+        // SAFETY: `a` has `len` floats.
+        unsafe {
+            match a.is_dense() {
+                true => on_isa!(self.features, |S| along_row::<S, true>(kind, a, len)),
+                false => on_isa!(self.features, |S| along_row::<S, false>(kind, a, len)),
+            }
         }
     }
 
@@ -128,11 +141,7 @@ impl Cpu {
             .rposition(|&step| step == 1)
             .expect("`a` lies crosswise");
         let width = std::mem::replace(&mut others[axis], 1);
-        let grid = Grid::new(
-            [out, a].map(|operand| Rows::of(operand, 0)),
-            &others,
-            [&steps[0], &steps[1]],
-        );
+        let grid = Grid::new(Rows::of_each([out, a]), &others, [&steps[0], &steps[1]]);
         // Narrower strips only so that every thread gets one: no column's result depends on them.
         let strip = (grid.len() * width)
             .div_ceil(self.thread_count)
@@ -142,7 +151,7 @@ impl Cpu {
         self.for_each(
             grid.len() * strips,
             cycles * a.shape()[last] * strip.min(width).div_ceil(WIDE),
-            |mut tasks| {
+            &|mut tasks| {
                 tasks.try_for_each(|task| {
                     let (firsts, start) = (grid.at(task / strips), task % strips * strip);
                     let rows = std::array::from_fn(|i| {
@@ -195,18 +204,20 @@ fn merge(kind: Reduce, partials: &[Partial]) -> Partial {
 }
 
 #[inline(always)]
-unsafe fn along_row<S: Simd>(kind: Reduce, a: Rows, len: usize) -> Partial {
+unsafe fn along_row<S: Simd, const DENSE: bool>(kind: Reduce, a: Rows, len: usize) -> Partial {
     // SAFETY: `a` has `len` floats.
     unsafe {
         if matches!(kind, Reduce::Sum | Reduce::Mean) {
             return Partial {
-                value: sum_of!(S, len, |span| a.load(span)),
+                value: sum_of!(S, len, |span| a.load_known::<S, DENSE>(span)),
                 index: 0,
             };
         }
         let (mut best, mut nans) = (Wide::<S>::splat(f32::NEG_INFINITY), Wide::<S>::splat(0.0));
         each_span!(len, |span| {
-            let values = a.load(span).first(span.len, f32::NEG_INFINITY);
+            let values = a
+                .load_known::<S, DENSE>(span)
+                .first(span.len, f32::NEG_INFINITY);
             (best, nans) = (best.max(values), values.if_equal(values, nans, 1.0));
         });
         let value = if nans.greatest() > 0.0 {
@@ -220,7 +231,7 @@ unsafe fn along_row<S: Simd>(kind: Reduce, a: Rows, len: usize) -> Partial {
         // Places are negated, so that the greatest is the first. A piece's places are exact in f32.
         let (mut first, mut places) = (Wide::<S>::splat(f32::MIN), -Wide::<S>::lane_numbers());
         each_span!(len, |span| {
-            let values = a.load::<S>(span);
+            let values = a.load_known::<S, DENSE>(span);
             let found = values.if_equal(values, values.if_equal(value, places, f32::MIN), places);
             (first, places) = (first.max(found), places - WIDE as f32);
         });

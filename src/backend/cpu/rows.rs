@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::simd::{LANES, Simd, VECTOR, WIDE, Wide, prefetch};
+use super::simd::{LANES, Simd, VECTOR, WIDE, Wide, brief, bulky, prefetch};
 use crate::backend::Operand;
 use crate::data::DType;
 
@@ -13,7 +13,10 @@ pub(super) enum Kind {
     F32,
     BF16,
     F16,
-    /// Any other dtype or stride, element by element.
+    /// Any other dtype, element by element.
+    Other,
+    /// Any other stride, likewise. With these two apart, a kernel compares the kind where it would
+    /// otherwise jump through a table, which is slower.
     Scattered,
 }
 
@@ -110,6 +113,7 @@ impl Rows {
             (DType::F32, 1) => Kind::F32,
             (DType::BF16, 1) => Kind::BF16,
             (DType::F16, 1) => Kind::F16,
+            (_, 1) => Kind::Other,
             _ => Kind::Scattered,
         };
         Self {
@@ -141,6 +145,16 @@ impl Rows {
             row_stride,
             step,
         )
+    }
+
+    /// Each operand [from its first element](Self::of).
+    #[inline]
+    pub fn of_each<const N: usize>(operands: [&Operand; N]) -> [Self; N] {
+        let mut rows = [Self::floats(std::ptr::null_mut(), 0); N];
+        for i in 0..N {
+            rows[i] = Self::of(operands[i], 0);
+        }
+        rows
     }
 
     /// The rows from `index` on.
@@ -182,23 +196,39 @@ impl Rows {
     /// # Safety
     /// The span must lie within the current row, whose dtype is a float or bool.
     #[inline(always)]
-    pub unsafe fn load<S: Simd>(self, Span { at, len }: Span) -> Wide<S> {
+    pub unsafe fn load<S: Simd>(self, span: Span) -> Wide<S> {
+        // SAFETY: the caller's promise.
+        unsafe { self.load_known::<S, false>(span) }
+    }
+
+    /// [`load`](Self::load), which with `DENSE` makes no call. Around one, even if it is never
+    /// reached, the compiler may keep a loop's sums in memory.
+    ///
+    /// # Safety
+    /// As for `load`. With `DENSE`, the row [is so](Self::is_dense).
+    #[inline(always)]
+    pub unsafe fn load_known<S: Simd, const DENSE: bool>(self, Span { at, len }: Span) -> Wide<S> {
         // SAFETY: each branch reads `len` elements from `at`.
-        unsafe {
+        bulky!(S, unsafe {
             if self.kind == Kind::F32 {
-                let (from, low) = (self.start.wrapping_add(4 * at), len.min(LANES));
-                Wide([
-                    S::load_part(from, 4 * low),
-                    S::load_part(from.wrapping_add(VECTOR), 4 * (len - low)),
-                ])
+                let from = self.start.wrapping_add(4 * at);
+                brief!(S, {
+                    let low = len.min(LANES);
+                    Wide([
+                        S::load_part(from, 4 * low),
+                        S::load_part(from.wrapping_add(VECTOR), 4 * (len - low)),
+                    ])
+                })
             } else if self.kind == Kind::BF16 {
-                Wide(S::load_part(self.start.wrapping_add(2 * at), 2 * len).widen_bf16())
-            } else if self.kind == Kind::F16 {
-                Wide(S::load_part(self.start.wrapping_add(2 * at), 2 * len).widen_f16())
+                let from = self.start.wrapping_add(2 * at);
+                brief!(S, Wide(S::load_part(from, 2 * len).widen_bf16()))
+            } else if DENSE || self.kind == Kind::F16 {
+                let from = self.start.wrapping_add(2 * at);
+                brief!(S, Wide(S::load_part(from, 2 * len).widen_f16()))
             } else {
                 Wide::from_array(&gather(self.start, self.dtype, self.step, at, len))
             }
-        }
+        })
     }
 
     /// Writes the span's elements, rounded to the dtype.
@@ -208,16 +238,20 @@ impl Rows {
     #[inline(always)]
     pub unsafe fn store<S: Simd>(self, Span { at, len }: Span, values: Wide<S>) {
         // SAFETY: each branch writes `len` elements from `at`.
-        unsafe {
+        bulky!(S, unsafe {
             if self.kind == Kind::F32 {
-                let (to, low) = (self.start.wrapping_add(4 * at), len.min(LANES));
-                values.0[0].store_part(to, 4 * low);
-                values.0[1].store_part(to.wrapping_add(VECTOR), 4 * (len - low));
+                let to = self.start.wrapping_add(4 * at);
+                brief!(S, {
+                    let low = len.min(LANES);
+                    values.0[0].store_part(to, 4 * low);
+                    values.0[1].store_part(to.wrapping_add(VECTOR), 4 * (len - low));
+                });
             } else if self.kind == Kind::BF16 {
-                S::high_halves(values.round_bf16().0)
-                    .store_part(self.start.wrapping_add(2 * at), 2 * len);
+                let (to, rounded) = (self.start.wrapping_add(2 * at), values.round_bf16());
+                brief!(S, S::high_halves(rounded.0).store_part(to, 2 * len));
             } else if self.kind == Kind::F16 {
-                S::narrow_f16(values.0).store_part(self.start.wrapping_add(2 * at), 2 * len);
+                let to = self.start.wrapping_add(2 * at);
+                brief!(S, S::narrow_f16(values.0).store_part(to, 2 * len));
             } else {
                 scatter(
                     self.start,
@@ -227,7 +261,7 @@ impl Rows {
                     &values.to_array()[..len],
                 );
             }
-        }
+        })
     }
 
     /// Asks for the memory of a span, which need not exist.

@@ -68,7 +68,7 @@ impl Cpu {
             .transpose()?;
         let shared = shared.as_ref().filter(|_| pieces > 1);
         let states = |start, task| States(Rows::floats(start, row_bytes / 4).row(task * rows));
-        self.spread(problem.heads * pieces, cycles, |claims| {
+        self.spread(problem.heads * pieces, cycles, &|claims| {
             let staged = 4 * BLOCK * problem.dim.max(problem.value_dim);
             let (_scratch, [own, areas @ ..]) = Scratch::areas([
                 rows * row_bytes,
@@ -99,7 +99,7 @@ impl Cpu {
         self.for_each(
             problem.heads,
             pieces * rows * (10 + row_bytes / 16),
-            |heads| {
+            &|heads| {
                 for head in heads {
                     // SAFETY: every piece's states were written above.
                     unsafe {

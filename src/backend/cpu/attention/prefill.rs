@@ -70,7 +70,7 @@ impl Cpu {
         let sum_bytes = Strips::strip_bytes(value_dim.next_multiple_of(2 * TILE_ROWS));
         let score_bytes = Strips::strip_bytes(BLOCK);
         let cycles = 2000 + tile.min(rows) * problem.keys * word.steps(dim + value_dim) / 32;
-        self.spread(heads * tiles, cycles, |claims| {
+        self.spread(heads * tiles, cycles, &|claims| {
             let (
                 _scratch,
                 [
@@ -110,7 +110,7 @@ impl Cpu {
                 expanded: [keys, values],
                 staged: [staged_keys, staged_values],
             };
-            claims.flatten().try_for_each(|task| {
+            for task in claims.flatten() {
                 // Late rows see the most keys. They go first, which leaves short tasks for the end.
                 let first = (tiles - 1 - task % tiles) * tile;
                 // SAFETY: the rows exist, and the workspace is sized for a tile.
@@ -122,8 +122,9 @@ impl Cpu {
                         first..rows.min(first + tile),
                         &space,
                     )
-                }
-            })
+                }?;
+            }
+            Ok(())
         })
     }
 
@@ -184,8 +185,11 @@ impl Cpu {
                     space.staged[1],
                 );
 
-                for (strip, first) in strips().step_by(PANEL / LANES) {
-                    let panel = first..rows.end.min(first + PANEL);
+                for first in rows.clone().step_by(PANEL) {
+                    let (strip, panel) = (
+                        (first - rows.start) / LANES,
+                        first..rows.end.min(first + PANEL),
+                    );
                     let seen = problem.visible_to(panel.clone());
                     if seen.end <= start || seen.start >= start + count {
                         continue;

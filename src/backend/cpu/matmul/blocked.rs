@@ -140,7 +140,7 @@ impl Cpu {
         self.spread(
             y_rows.div_ceil(group) * blocks,
             block * group * word.steps(len) / 32,
-            |claims| {
+            &|claims| {
                 let (_scratch, starts) = Scratch::areas([
                     strips * halves * strip_bytes[0],
                     strips * (halves - 1) * strip_bytes[1],

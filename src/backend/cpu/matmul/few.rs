@@ -166,6 +166,7 @@ pub struct Blend {
     /// Adjacent f32.
     pub few: Rows,
     pub few_rows: usize,
+    /// Dense, unless it has no rows.
     pub matrix: Rows,
     pub rows: usize,
     pub width: usize,
@@ -224,16 +225,14 @@ impl Blend {
         // SAFETY: the band lies within the matrix, and `out` has whole spans.
         each_span!(self.width, |span| unsafe {
             let mut sums = [Wide::<S>::splat(0.0); FEW];
+            let mut next = matrix.row(2 * rows).start.wrapping_add(pace * span.at);
             for l in 0..rows {
-                let next = matrix
-                    .row(2 * rows)
-                    .start
-                    .wrapping_add(l * apart + pace * span.at);
                 prefetch(next);
                 if matrix.kind == Kind::F32 {
                     prefetch(next.wrapping_add(VECTOR));
                 }
-                let values = matrix.row(l).load::<S>(span);
+                next = next.wrapping_add(apart);
+                let values = matrix.row(l).load_known::<S, true>(span);
                 for i in 0..FEW {
                     sums[i] = values.mul_add(few[i].add(l).read(), sums[i]);
                 }

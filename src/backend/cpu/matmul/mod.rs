@@ -40,7 +40,8 @@ impl Problem {
             (true, true) if self.len >= 1024 => 2,
             (true, false) if isa == Isa::Avx512 => 8,
             (true, _) => 4,
-            (false, _) => FEW,
+            (false, _) if self.x.transposed().is_dense() => FEW,
+            (false, _) => 0,
         }
     }
 }
@@ -59,7 +60,7 @@ impl Cpu {
             bias.map(|bias| Rows::of(bias, 0)),
         );
         check_sum_len(k)?;
-        let firsts = [out, a, b].map(|operand| Rows::of(operand, 0));
+        let firsts = Rows::of_each([out, a, b]);
         let word = Word::best(self.features, b.dtype);
         let one = |cpu: &Cpu, starts: [Rows; 3]| {
             let [out, a, b] = std::array::from_fn(|i| Rows {
@@ -117,7 +118,7 @@ impl Cpu {
             threads: self.threads.clone(),
             thread_count: 1,
         };
-        self.for_each(grid.len(), cycles, |mut range| {
+        self.for_each(grid.len(), cycles, &|mut range| {
             range.try_for_each(|index| one(&alone, grid.at(index)))
         })
     }
@@ -151,7 +152,7 @@ impl Cpu {
             )
         };
         let cycles = 20 + unit * len * (x.dtype.block_bytes() + y_rows / 2) / 16;
-        self.spread(x_rows.div_ceil(unit), cycles, |claims| {
+        self.spread(x_rows.div_ceil(unit), cycles, &|claims| {
             let (_scratch, [staged, sums]) =
                 Scratch::areas([y_rows * pack::staged_row_bytes(len), 4 * y_rows * most])?;
             let pieces = claims.flat_map(|units| {

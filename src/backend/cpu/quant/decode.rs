@@ -2,7 +2,7 @@
 
 use super::per_format;
 use crate::backend::cpu::rows::{Kind, Rows};
-use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide, on_isa, prefetch};
+use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide, brief, bulky, on_isa, prefetch};
 use crate::backend::cpu::{Cpu, elementwise};
 use crate::data::Quant;
 use crate::data::blocks::{BlockSpec, Codes, Field, Plane, Scale, SubScales};
@@ -17,10 +17,14 @@ pub(super) trait Blocks: Copy {
     #[inline(always)]
     unsafe fn field<S: Simd>(self, Field { byte, shift, bits }: Field) -> S {
         // SAFETY: fields lie within their block.
-        unsafe { self.byte::<S>(byte) }
-            .shr(shift)
-            .and(S::splat_bits((1 << bits) - 1))
+        moved(unsafe { self.byte::<S>(byte) }, shift, 0, (1 << bits) - 1)
     }
+}
+
+/// `bits >> down << up & mask` in each lane.
+#[inline(always)]
+pub(super) fn moved<S: Simd>(bits: S, down: usize, up: usize, mask: u32) -> S {
+    brief!(S, bits.shr(down).shl(up).and(S::splat_bits(mask)))
 }
 
 /// One block as ggml stores it.
@@ -41,33 +45,53 @@ impl Blocks for *const u8 {
 /// The integers that the unsigned bits in each lane stand for.
 #[inline(always)]
 fn integers<S: Simd>(codes: Codes, bits: S) -> S {
-    let bytes = match codes {
-        Codes::Minus(0) => return bits.int_to_float(),
-        Codes::Minus(zero) => return bits.int_to_float().sub(S::splat(zero.into())),
-        Codes::Signed => bits,
-        Codes::Table(table) => bits
-            .lookup(bytemuck::cast_ref(table))
-            .and(S::splat_bits(0xff)),
+    let (unsigned, zero) = match codes {
+        Codes::Minus(zero) => (bits, zero),
+        Codes::Signed => (biased(bits), 128),
+        Codes::Table(table) => (biased(bits.lookup(bytemuck::cast_ref(table))), 128),
     };
-    bytes
-        .xor(S::splat_bits(0x80))
-        .int_to_float()
-        .sub(S::splat(128.0))
+    brief!(S, unsigned.int_to_float().sub(S::splat(zero.into())))
+}
+
+/// The signed low byte of each lane, plus 128.
+#[inline(always)]
+fn biased<S: Simd>(bytes: S) -> S {
+    brief!(S, bytes.and(S::splat_bits(0xff)).xor(S::splat_bits(0x80)))
 }
 
 #[inline(always)]
 unsafe fn sub_scale<S: Simd>(sub: SubScales, blocks: impl Blocks, group: usize) -> S {
     let [low, high] = sub.fields[group % sub.fields.len()];
     // SAFETY: the caller's promise.
-    let bits = unsafe {
-        match high.bits {
-            0 => blocks.field(low),
-            _ => blocks
-                .field::<S>(low)
-                .or(blocks.field::<S>(high).shl(low.bits)),
-        }
-    };
+    let mut bits = unsafe { blocks.field::<S>(low) };
+    if high.bits > 0 {
+        // SAFETY: as above.
+        bits = bits.or(unsafe { blocks.field::<S>(high) }.shl(low.bits));
+    }
     integers(sub.codes, bits)
+}
+
+/// The value of a [`Scale::Exponent`].
+#[inline(always)]
+fn from_exponent<S: Simd>(bits: S) -> S {
+    brief!(S, {
+        let subnormal = bits.add_int(S::splat_bits(1)).shl(21);
+        let normal = bits.add_int(S::splat_bits(!0)).shl(23);
+        bits.int_to_float()
+            .if_less(S::splat(2.0), subnormal, normal)
+    })
+}
+
+/// The value of a [`Scale::E4m3`].
+#[inline(always)]
+fn from_e4m3<S: Simd>(bits: S) -> S {
+    brief!(S, {
+        // Placed in an f16, the exponent has a bias of 15 and not 7; and the scale is halved.
+        let half = bits.and(S::splat_bits(0x7f)).shl(7);
+        let value = half.half_to_float().mul(S::splat(128.0));
+        bits.int_to_float()
+            .if_equal(S::splat(127.0), S::zero(), value)
+    })
 }
 
 /// A group's scale, and its offset or zero.
@@ -86,29 +110,11 @@ pub(super) unsafe fn scales<S: Simd>(
         bits: 8,
     };
     // SAFETY: the caller's promise.
-    unsafe {
+    bulky!(S, unsafe {
         let mut scale = match spec.scale {
             Scale::Half(at) => blocks.half::<S>(at).half_to_float(),
-            Scale::Exponent(at) => {
-                let bits = blocks.field::<S>(byte(at));
-                let subnormal = bits.add_int(S::splat_bits(1)).shl(21);
-                bits.int_to_float().if_less(
-                    S::splat(2.0),
-                    subnormal,
-                    bits.add_int(S::splat_bits(!0)).shl(23),
-                )
-            }
-            Scale::E4m3(at) => {
-                // Placed in an f16, the exponent has a bias of 15 and not 7; and the scale is halved.
-                let bits = blocks.field::<S>(byte(at + group));
-                let value = bits
-                    .and(S::splat_bits(0x7f))
-                    .shl(7)
-                    .half_to_float()
-                    .mul(S::splat(128.0));
-                bits.int_to_float()
-                    .if_equal(S::splat(127.0), S::zero(), value)
-            }
+            Scale::Exponent(at) => from_exponent(blocks.field::<S>(byte(at))),
+            Scale::E4m3(at) => from_e4m3(blocks.field::<S>(byte(at + group))),
         };
         if let Some(sub) = spec.sub {
             scale = scale.mul(sub_scale(sub, blocks, group));
@@ -124,7 +130,7 @@ pub(super) unsafe fn scales<S: Simd>(
             ),
             None => (scale, base),
         }
-    }
+    })
 }
 
 /// A plane's bits for the sixteen values from `first`.
@@ -132,19 +138,19 @@ pub(super) unsafe fn scales<S: Simd>(
 unsafe fn plane_bits<S: Simd>(plane: Plane, block: *const u8, first: usize) -> S {
     let field = plane.field(first);
     // SAFETY: the bytes that are read hold these values' bits.
-    let bits = unsafe {
+    let (bytes, shift) = unsafe {
         if plane.span >= LANES {
-            S::load_u8(block.add(field.byte)).shr(field.shift)
+            (S::load_u8(block.add(field.byte)), field.shift)
         } else {
             let mut bytes = [0u8; LANES];
             for (i, byte) in bytes.iter_mut().enumerate() {
                 let within = plane.field(i);
                 *byte = block.add(field.byte + within.byte - plane.at).read() >> within.shift;
             }
-            S::load_u8(bytes.as_ptr())
+            (S::load_u8(bytes.as_ptr()), 0)
         }
     };
-    bits.and(S::splat_bits((1 << plane.bits) - 1))
+    moved(bytes, shift, 0, (1 << plane.bits) - 1)
 }
 
 /// Sixteen values. Every product here is exact, so fusing them changes no bit.
@@ -156,7 +162,7 @@ unsafe fn values<S: Simd>(
     (scale, offset): (S, S),
 ) -> S {
     // SAFETY: `block` is a whole block, and `first` lies within it.
-    unsafe {
+    bulky!(S, unsafe {
         let mut bits = plane_bits::<S>(spec.low, block, first);
         if let Some(high) = spec.high {
             bits = bits.or(plane_bits::<S>(high, block, first).shl(spec.low.bits));
@@ -168,7 +174,7 @@ unsafe fn values<S: Simd>(
         } else {
             codes.mul(scale)
         }
-    }
+    })
 }
 
 #[inline(always)]
@@ -195,6 +201,15 @@ unsafe fn expand<S: Simd, const F: usize>(to: *mut f32, from: *const u8, len: us
     }
 }
 
+unsafe fn expand_as<const F: usize>(cpu: &Cpu, [to, from]: [Rows; 2], count: usize, len: usize) {
+    // SAFETY: both have `count` rows of `len` values, which in `to` are adjacent f32.
+    unsafe {
+        on_isa!(cpu.features, |S| for row in 0..count {
+            expand::<S, F>(to.row(row).start.cast(), from.row(row).start, len);
+        });
+    }
+}
+
 /// Expands `count` rows of `len` values.
 pub(in crate::backend::cpu) unsafe fn dequantize(
     cpu: &Cpu,
@@ -207,9 +222,7 @@ pub(in crate::backend::cpu) unsafe fn dequantize(
     // SAFETY: both have `count` rows of `len` values, and a piece is whole blocks.
     unsafe {
         let expand = |to: Rows, from: Rows, count, len| {
-            per_format!(format, |F| on_isa!(cpu.features, |S| for row in 0..count {
-                expand::<S, F>(to.row(row).start.cast(), from.row(row).start, len);
-            }));
+            per_format!(format, |F| expand_as::<F>(cpu, [to, from], count, len));
         };
         if out.kind == Kind::F32 {
             return expand(out, a, count, len);

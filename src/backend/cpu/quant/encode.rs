@@ -395,8 +395,12 @@ fn put_plane(block: &mut [u8], plane: Plane, codes: &[u8], from: usize) {
     }
     for (run, codes) in codes.chunks_exact(plane.span).enumerate() {
         let field = plane.field(run * plane.span);
-        for (byte, &bits) in block[field.byte..][..plane.span].iter_mut().zip(codes) {
-            *byte |= placed(field, bits, from);
+        let mask = 0x0101_0101_0101_0101 * ((1 << field.bits) - 1);
+        // Eight codes at a time, which every span here is a multiple of.
+        let words = block[field.byte..][..plane.span].as_chunks_mut().0;
+        for (word, &eight) in words.iter_mut().zip(codes.as_chunks().0) {
+            let bits = (u64::from_le_bytes(eight) >> from & mask) << field.shift;
+            *word = (u64::from_le_bytes(*word) | bits).to_le_bytes();
         }
     }
 }

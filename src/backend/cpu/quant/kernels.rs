@@ -12,7 +12,7 @@ use super::activations::Record;
 use super::decode::scales;
 use super::panel::{CHUNK, STEP, Shape, code_bits};
 use crate::backend::cpu::matmul::tile::Strips;
-use crate::backend::cpu::simd::{AHEAD_BYTES, LANES, Simd, VECTOR, prefetch};
+use crate::backend::cpu::simd::{AHEAD_BYTES, LANES, Simd, VECTOR, bulky, prefetch};
 use crate::data::Quant;
 use crate::data::blocks::BlockSpec;
 
@@ -54,14 +54,14 @@ const fn decoded_vectors(spec: &BlockSpec) -> usize {
 #[inline(always)]
 unsafe fn dot<S: Simd, const F: usize>(sum: S, weights: S, activations: *const [u8; 4]) -> S {
     // SAFETY: the caller's promise.
-    unsafe {
+    bulky!(S, unsafe {
         let activations = S::load_splat(activations.cast());
         match const { code_bits(Quant::ALL[F].spec()) } {
             4 => sum.dot_i8::<4>(weights, activations),
             6 => sum.dot_i8::<6>(weights, activations),
             _ => sum.dot_i8::<8>(weights, activations),
         }
-    }
+    })
 }
 
 /// The integer sum that a group starts from. Where sums are plain `i32`, that is the correction
@@ -86,21 +86,23 @@ fn closing<S: Simd, const F: usize>(
     record: &Record,
     group: usize,
 ) -> S {
-    let has_offset = const { Quant::ALL[F].spec().offset.is_some() };
-    if S::NARROW_SUMS && const { code_bits(Quant::ALL[F].spec()) } == 4 {
-        integers = integers.dot_i8_total::<4>();
-        if !has_offset {
-            integers = integers.add_int(S::splat_bits(record.sums[group]));
+    bulky!(S, {
+        let has_offset = const { Quant::ALL[F].spec().offset.is_some() };
+        if S::NARROW_SUMS && const { code_bits(Quant::ALL[F].spec()) } == 4 {
+            integers = integers.dot_i8_total::<4>();
+            if !has_offset {
+                integers = integers.add_int(S::splat_bits(record.sums[group]));
+            }
         }
-    }
-    let sum = integers
-        .int_to_float()
-        .mul_add(scale.mul(S::splat(record.scale)), sum);
-    if has_offset {
-        offset.mul_add(S::splat_bits(record.sums[group]), sum)
-    } else {
-        sum
-    }
+        let sum = integers
+            .int_to_float()
+            .mul_add(scale.mul(S::splat(record.scale)), sum);
+        if has_offset {
+            offset.mul_add(S::splat_bits(record.sums[group]), sum)
+        } else {
+            sum
+        }
+    })
 }
 
 /// Adds the products of `tiles` tiles of `ROWS` activation rows with `count` panels of `len` values

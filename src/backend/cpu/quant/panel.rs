@@ -4,13 +4,13 @@
 //! The one or two bytes that are left over are always the block's scale. A panel is cut into
 //! chunks of [`CHUNK`] values; a chunk holds a vector for each word of each block, then those scales.
 
-use super::decode::Blocks;
+use super::decode::{Blocks, moved};
 use crate::Result;
 use crate::backend::Operand;
 use crate::backend::cpu::index::checked;
 use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::rows::Rows;
-use crate::backend::cpu::simd::{LANES, Simd, VECTOR, on_isa, prefetch};
+use crate::backend::cpu::simd::{LANES, Simd, VECTOR, bulky, on_isa, prefetch};
 use crate::backend::cpu::{Block, Cpu};
 use crate::data::Quant;
 use crate::data::blocks::{BlockSpec, Codes, Plane, Scale};
@@ -143,13 +143,17 @@ impl Interleaved {
             ))
         };
         let from = first.shift + within.shift;
-        let moved = if plane.span >= STEP {
-            word.shr(from).shl(to)
+        let (down, up) = if plane.span >= STEP {
+            (from, to)
         } else {
-            word.shr(from.saturating_sub(to))
-                .shl(to.saturating_sub(from))
+            (from.saturating_sub(to), to.saturating_sub(from))
         };
-        moved.and(S::splat_bits(0x0101_0101 * (((1 << plane.bits) - 1) << to)))
+        moved(
+            word,
+            down,
+            up,
+            0x0101_0101 * (((1 << plane.bits) - 1) << to),
+        )
     }
 
     /// Four codes in each lane, as [`Simd::dot_i8`] takes them: each is its value plus [`bias`].
@@ -158,28 +162,31 @@ impl Interleaved {
     /// The step must lie within the block.
     #[inline(always)]
     pub unsafe fn codes<S: Simd>(self, step: usize, quad: usize) -> S {
-        let spec = self.shape.spec;
-        // SAFETY: the caller's promise.
-        let mut bits = unsafe { self.plane::<S>(spec.low, step, quad, 0) };
-        if let Some(high) = spec.high {
-            // SAFETY: as above.
-            bits = bits.or(unsafe { self.plane(high, step, quad, spec.low.bits) });
-        }
-        match spec.codes {
-            Codes::Minus(_) => bits,
-            Codes::Signed => bits.xor(S::splat_bits(0x0101_0101 * u32::from(S::BYTE_BIAS))),
-            Codes::Table(table) => {
-                let biased = u128::from_ne_bytes(bytemuck::cast(*table));
-                let (sign, bias) = (
-                    u128::MAX / 255 * 128,
-                    u128::MAX / 255 * u128::from(bias::<S>(spec)),
-                );
-                // Adds byte by byte, in a form that folds to a constant.
-                bits.lookup(
-                    &(((biased & !sign) + (bias & !sign)) ^ ((biased ^ bias) & sign)).to_ne_bytes(),
-                )
+        bulky!(S, {
+            let spec = self.shape.spec;
+            // SAFETY: the caller's promise.
+            let mut bits = unsafe { self.plane::<S>(spec.low, step, quad, 0) };
+            if let Some(high) = spec.high {
+                // SAFETY: as above.
+                bits = bits.or(unsafe { self.plane(high, step, quad, spec.low.bits) });
             }
-        }
+            match spec.codes {
+                Codes::Minus(_) => bits,
+                Codes::Signed => bits.xor(S::splat_bits(0x0101_0101 * u32::from(S::BYTE_BIAS))),
+                Codes::Table(table) => {
+                    let biased = u128::from_ne_bytes(bytemuck::cast(*table));
+                    let (sign, bias) = (
+                        u128::MAX / 255 * 128,
+                        u128::MAX / 255 * u128::from(bias::<S>(spec)),
+                    );
+                    // Adds byte by byte, in a form that folds to a constant.
+                    bits.lookup(
+                        &(((biased & !sign) + (bias & !sign)) ^ ((biased ^ bias) & sign))
+                            .to_ne_bytes(),
+                    )
+                }
+            }
+        })
     }
 }
 
@@ -281,9 +288,9 @@ impl Cpu {
             unreachable!("a matrix")
         };
         let packed = Block::new(n.div_ceil(LANES) * shape.panel_bytes(k), false)?;
-        self.for_each(n.div_ceil(LANES), shape.panel_bytes(k) / 4, |mut panels| {
-            panels.try_for_each(|panel| {
-                (0..k).step_by(CHUNK).try_for_each(|start| {
+        self.for_each(n.div_ceil(LANES), shape.panel_bytes(k) / 4, &|panels| {
+            for panel in panels {
+                for start in (0..k).step_by(CHUNK) {
                     let to = packed
                         .start()
                         .wrapping_add(panel * shape.panel_bytes(k) + shape.panel_bytes(start));
@@ -296,9 +303,10 @@ impl Cpu {
                             n - panel * LANES,
                             CHUNK.min(k - start),
                         )
-                    }
-                })
-            })
+                    }?;
+                }
+            }
+            Ok(())
         })?;
         Ok(packed)
     }
@@ -341,8 +349,8 @@ impl Cpu {
             unreachable!("three axes")
         };
         let count = out.shape()[1];
-        let [out, packed, indices] = [out, packed, indices].map(|operand| Rows::of(operand, 0));
-        self.for_each(count, 4 + k, |mut picks| {
+        let [out, packed, indices] = Rows::of_each([out, packed, indices]);
+        self.for_each(count, 4 + k, &|mut picks| {
             let scratch = Scratch::new(packed.dtype.bytes(k))?;
             let mut plain = packed;
             plain.start = scratch.start();

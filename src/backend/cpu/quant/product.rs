@@ -57,10 +57,8 @@ impl Cpu {
         let (&[m, n], k) = (operands[0].shape(), operands[1].shape()[1]) else {
             unreachable!("a matrix")
         };
-        let ([out, a, weight], bias) = (
-            operands.map(|operand| Rows::of(operand, 0)),
-            bias.map(|bias| Rows::of(bias, 0)),
-        );
+        let ([out, a, weight], bias) =
+            (Rows::of_each(operands), bias.map(|bias| Rows::of(bias, 0)));
         let problem = Problem {
             format,
             shape: Shape::of(format),
@@ -164,7 +162,7 @@ impl Cpu {
         self.spread(
             n.div_ceil(LANES),
             20 + shape.panel_bytes(k) / 12,
-            |claims| {
+            &|claims| {
                 let mut groups = claims
                     .flat_map(|panels| {
                         panels
@@ -198,14 +196,8 @@ impl Cpu {
                     let dot = |panels: *const u8, start: usize, [count, len]: [usize; 2], sums| {
                         let (records, sizes) =
                             (records.add(start / STEP * rows), [count, len, tiles]);
-                        per_format!(format, |F| on_int8!(
-                            self.features,
-                            |S| if S::ROOMY && m > 1 {
-                                dot_panels::<S, F, TILE>(panels, records, sizes, sums)
-                            } else {
-                                dot_panels::<S, F, 1>(panels, records, sizes, sums)
-                            }
-                        ));
+                        per_format!(format, |F| self
+                            .dot_as::<F>(tile, panels, records, sizes, sums));
                     };
                     for panels in groups {
                         sums.start.write_bytes(0, panels.len() * sums.strip_bytes);
@@ -229,6 +221,24 @@ impl Cpu {
                 Ok(())
             },
         )
+    }
+
+    unsafe fn dot_as<const F: usize>(
+        &self,
+        tile: usize,
+        panels: *const u8,
+        records: *const Record,
+        sizes: [usize; 3],
+        sums: Strips,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            on_int8!(self.features, |S| if S::ROOMY && tile > 1 {
+                dot_panels::<S, F, TILE>(panels, records, sizes, sums)
+            } else {
+                dot_panels::<S, F, 1>(panels, records, sizes, sums)
+            })
+        }
     }
 
     /// A task is a part of the activations by a band of panels.
@@ -255,7 +265,7 @@ impl Cpu {
         self.spread(
             m.div_ceil(part) * bands,
             (part + TILE) * width * (1 + k / 6),
-            |claims| {
+            &|claims| {
                 let lens = [
                     part * (k / STEP) * size_of::<Record>(),
                     width * DECODED_BYTES,
@@ -298,9 +308,8 @@ impl Cpu {
                                     start,
                                     staging,
                                 )?;
-                                ahead = per_format!(format, |F| on_int8!(self.features, |S| {
-                                    decode_chunk::<S, F>(decoded, i, chunk, len, ahead)
-                                }));
+                                ahead = per_format!(format, |F| self
+                                    .decode_as::<F>(decoded, i, chunk, len, ahead));
                             }
                             ahead = self.tiles(
                                 format,
@@ -317,6 +326,22 @@ impl Cpu {
                 Ok(())
             },
         )
+    }
+
+    unsafe fn decode_as<const F: usize>(
+        &self,
+        decoded: *mut u8,
+        place: usize,
+        chunk: *const u8,
+        len: usize,
+        ahead: Lookahead,
+    ) -> Lookahead {
+        // SAFETY: the caller's promise.
+        unsafe {
+            on_int8!(self.features, |S| decode_chunk::<S, F>(
+                decoded, place, chunk, len, ahead
+            ))
+        }
     }
 
     /// Formats that decode to the same kind of codes and scales share a kernel.

@@ -7,6 +7,9 @@
 //! Generic code must be `#[inline(always)]`, and reached through [`on_isa!`], which inlines it into
 //! a function that has the target features. It avoids closures and iterator adaptors that touch
 //! vectors: one that is not inlined stays correct, but turns each instruction into a call.
+//!
+//! All that inlining is what the crate's build time goes to. [`brief!`] and [`bulky!`] keep it down:
+//! they mark code that the compiler need not work through again at each use.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -46,6 +49,18 @@ pub(super) trait Simd: Copy {
 
     /// Whether [`dot_i8_square`](Self::dot_i8_square) exists.
     const SQUARES: bool = false;
+
+    /// Runs the body of [`brief!`].
+    #[inline(always)]
+    fn brief<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    /// Runs the body of [`bulky!`].
+    #[inline(always)]
+    fn bulky<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
 
     fn splat_bits(bits: u32) -> Self;
     /// The low word in the even lanes, and the high one in the odd lanes.
@@ -355,6 +370,49 @@ macro_rules! on_int8 {
     }};
 }
 
+/// Evaluates `$body`, which many kernels use.
+///
+/// On x86-64 it is optimised once and then inlined, which takes far less time than the other order.
+/// That inlining is the compiler's choice, so the body must be a few dozen instructions at most,
+/// and use no extension. [`Scalar`] calls it.
+macro_rules! brief {
+    ($S:ty, $body:expr) => {
+        <$S>::brief(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// Evaluates `$body`, which is too long for [`brief!`], or needs its caller's constants.
+///
+/// It is always inlined, except that [`Scalar`] calls one copy of it.
+macro_rules! bulky {
+    ($S:ty, $body:expr) => {
+        <$S>::bulky(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// Implements [`Simd::brief`] for an instruction set that needs target features.
+#[cfg(target_arch = "x86_64")]
+macro_rules! brief_with {
+    ($features:literal) => {
+        #[inline(always)]
+        fn brief<R>(body: impl FnOnce() -> R) -> R {
+            #[inline]
+            #[target_feature(enable = $features)]
+            fn optimised<R>(body: impl FnOnce() -> R) -> R {
+                body()
+            }
+            // SAFETY: see `Simd`.
+            unsafe { optimised(body) }
+        }
+    };
+}
+
 /// Declares functions that run a closure with target features enabled.
 macro_rules! entries {
     ($($name:ident $(= $features:literal)?;)*) => {$(
@@ -368,5 +426,7 @@ macro_rules! entries {
     )*};
 }
 
+#[cfg(target_arch = "x86_64")]
+use brief_with;
 use entries;
-pub(super) use {enter, on_bf16, on_int8, on_isa};
+pub(super) use {brief, bulky, enter, on_bf16, on_int8, on_isa};

@@ -1,13 +1,24 @@
 //! Plain Rust, lane by lane: the meaning of each method, and the oracle for the others.
-
-use std::array::from_fn;
+//!
+//! Few processors run this, and each inlined method is sixteen operations for the compiler. So it
+//! gives up speed for build time wherever a kernel allows a call.
 
 use half::f16;
 
 use super::{LANES, Simd, entries};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(in crate::backend::cpu) struct Scalar([u32; LANES]);
+
+/// `std::array::from_fn` for plain values, at a fraction of its time to compile.
+#[inline(always)]
+fn from_fn<T: Copy + Default, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
+    let mut values = [T::default(); N];
+    for i in 0..N {
+        values[i] = value(i);
+    }
+    values
+}
 
 impl Scalar {
     entries! { enter; }
@@ -24,7 +35,7 @@ impl Scalar {
 
     fn widen(self, convert: impl Fn(u16) -> f32) -> [Self; 2] {
         let halves: [u16; 2 * LANES] = bytemuck::cast(self.0);
-        [0, LANES].map(|start| Self::floats(|i| convert(halves[start + i])))
+        from_fn(|half| Self::floats(|i| convert(halves[half * LANES + i])))
     }
 
     fn narrow(values: [Self; 2], convert: impl Fn(u32) -> u16) -> Self {
@@ -47,6 +58,16 @@ macro_rules! binary {
 
 impl Simd for Scalar {
     const FUSED: bool = false;
+
+    #[inline(never)]
+    fn brief<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(never)]
+    fn bulky<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
 
     binary! {
         float: add = |a, b| a + b, sub = |a, b| a - b, mul = |a, b| a * b, div = |a, b| a / b,
@@ -74,18 +95,20 @@ impl Simd for Scalar {
 
     unsafe fn load_u8(from: *const u8) -> Self {
         // SAFETY: the caller's promise.
-        Self(unsafe { from.cast::<[u8; LANES]>().read() }.map(u32::from))
+        Self(from_fn(|i| unsafe { from.add(i).read() }.into()))
     }
 
     unsafe fn load_u16(from: *const u8) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { from.cast::<[u16; LANES]>().read_unaligned() }.map(u32::from))
+        Self(from_fn(|i| {
+            // SAFETY: the caller's promise.
+            unsafe { from.cast::<u16>().add(i).read_unaligned() }.into()
+        }))
     }
 
+    #[inline(never)]
     unsafe fn load_columns(from: *const u8, row_bytes: usize) -> [Self; 4] {
         from_fn(|column| {
             // SAFETY: the caller's promise.
-
             Self(from_fn(|row| unsafe {
                 from.add(row * row_bytes + 4 * column)
                     .cast::<u32>()
@@ -123,11 +146,11 @@ impl Simd for Scalar {
     }
 
     fn shl(self, bits: usize) -> Self {
-        Self(self.0.map(|lane| lane << bits))
+        Self(from_fn(|i| self.0[i] << bits))
     }
 
     fn shr(self, bits: usize) -> Self {
-        Self(self.0.map(|lane| lane >> bits))
+        Self(from_fn(|i| self.0[i] >> bits))
     }
 
     fn int_to_float(self) -> Self {
@@ -145,7 +168,7 @@ impl Simd for Scalar {
     }
 
     fn low_bytes(self) -> [u8; LANES] {
-        self.0.map(|lane| lane as u8)
+        from_fn(|i| self.0[i] as u8)
     }
 
     #[inline(never)]
