@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 
-use super::DType;
+use super::{DType, Quant};
 use crate::{Error, Result};
 
 /// The most axes that a tensor can have.
@@ -20,13 +20,21 @@ impl Dims {
     #[inline(always)]
     pub fn new(values: &[usize]) -> Result<Self> {
         if values.len() > MAX_RANK {
-            let problem = format!("{} axes are more than {MAX_RANK}", values.len());
-            return Err(Error::shape("tensor", problem));
+            return Err(Self::too_many(values.len()));
         }
-        Ok(Self {
-            values: std::array::from_fn(|axis| values.get(axis).copied().unwrap_or(0)),
+        let mut dims = Self {
             rank: values.len(),
-        })
+            ..Self::default()
+        };
+        for axis in 0..MAX_RANK {
+            dims.values[axis] = values.get(axis).copied().unwrap_or(0);
+        }
+        Ok(dims)
+    }
+
+    #[cold]
+    fn too_many(rank: usize) -> Error {
+        Error::shape("tensor", format!("{rank} axes are more than {MAX_RANK}"))
     }
 
     /// These dims with the axes in `range` replaced by `with`.
@@ -89,16 +97,18 @@ impl Layout {
             (strides.values[axis], step, fits) = (step, next, fits && !overflows);
         }
         if !fits || isize::try_from(step).is_err() {
-            return Err(Error::shape(
-                "tensor",
-                format!("shape {shape:?} has too many elements"),
-            ));
+            return Err(Self::too_large(shape));
         }
         Ok(Self {
             shape: lens,
             strides,
             offset: 0,
         })
+    }
+
+    #[cold]
+    fn too_large(shape: &[usize]) -> Error {
+        Error::shape("tensor", format!("shape {shape:?} has too many elements"))
     }
 
     /// Any layout with non-negative strides. A stride of zero repeats an element.
@@ -231,10 +241,14 @@ impl Layout {
     /// Quantised rows must be whole blocks that follow each other.
     #[inline(always)]
     pub(crate) fn check_blocks(&self, dtype: DType) -> Result<()> {
-        let Some(block) = dtype.quant().map(|format| format.block_len()) else {
-            return Ok(());
-        };
-        let mut axes = self.axes();
+        match dtype.quant() {
+            Some(format) => self.check_whole(format),
+            None => Ok(()),
+        }
+    }
+
+    fn check_whole(&self, dtype: Quant) -> Result<()> {
+        let (block, mut axes) = (dtype.block_len(), self.axes());
         let whole = axes
             .next_back()
             .is_some_and(|(len, stride)| len % block == 0 && (stride == 1 || len == 0))
@@ -266,7 +280,6 @@ impl Layout {
         Ok(permuted)
     }
 
-    #[inline]
     pub(crate) fn transpose(&self, first: isize, second: isize) -> Result<Self> {
         let first = axis_index("transpose", first, &self.shape)?;
         let second = axis_index("transpose", second, &self.shape)?;
@@ -284,7 +297,6 @@ impl Layout {
         moved
     }
 
-    #[inline]
     pub(crate) fn narrow(&self, axis: isize, range: Range<usize>) -> Result<Self> {
         let axis = axis_index("narrow", axis, &self.shape)?;
         if range.start > range.end || range.end > self.shape[axis] {
@@ -314,8 +326,13 @@ impl Layout {
     #[inline]
     pub(crate) fn broadcast(&self, op: &'static str, shape: &[usize]) -> Result<Self> {
         if self.shape.iter().eq(shape) {
-            return Ok(*self);
+            Ok(*self)
+        } else {
+            self.widen(op, shape)
         }
+    }
+
+    fn widen(&self, op: &'static str, shape: &[usize]) -> Result<Self> {
         let mut wide = Self {
             offset: self.offset,
             ..Self::contiguous(shape)?
@@ -338,7 +355,6 @@ impl Layout {
     }
 
     /// The same elements in another shape, or `None` if no strides describe that.
-    #[inline]
     pub(crate) fn reshape(&self, shape: &[usize]) -> Result<Option<Self>> {
         let mut new = Self {
             offset: self.offset,
@@ -382,7 +398,6 @@ pub(crate) fn axis_index(op: &'static str, axis: isize, shape: &[usize]) -> Resu
 }
 
 /// The shape that two shapes broadcast to.
-#[inline]
 pub(crate) fn broadcast_shapes(op: &'static str, a: &[usize], b: &[usize]) -> Result<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = Dims::new(long)?;
@@ -402,7 +417,6 @@ pub(crate) fn broadcast_shapes(op: &'static str, a: &[usize], b: &[usize]) -> Re
 /// Drops axes of length one and merges neighbours that are evenly spaced in every operand.
 ///
 /// At least one axis remains.
-#[inline]
 pub(crate) fn coalesce<const N: usize>(
     shape: &[usize],
     strides: [&[usize]; N],

@@ -22,9 +22,8 @@ macro_rules! formats {
             /// Where each bit of a block lies.
             #[inline(always)]
             pub(crate) const fn spec(self) -> &'static BlockSpec {
-                match self {
-                    $(Self::$variant => &blocks::$spec,)*
-                }
+                const SPECS: &[BlockSpec; Quant::ALL.len()] = &[$(blocks::$spec),*];
+                &SPECS[self as usize]
             }
         }
     };

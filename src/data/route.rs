@@ -21,9 +21,7 @@ macro_rules! named {
 
             /// The name in snake case.
             pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
+                (const { &[$($name),*] })[self as usize]
             }
         }
 

@@ -14,6 +14,7 @@ use crate::{Error, Result};
 /// The most operands of a built-in kernel; calls with more pay for an allocation.
 const INLINE_ARGS: usize = 6;
 
+type Work = dyn Fn(&dyn Backend, Args<'_>) -> Result<()> + Send + Sync;
 type Step = Box<dyn Fn() -> Result<()> + Send + Sync>;
 
 #[derive(Default)]
@@ -174,12 +175,23 @@ impl Device {
         args: &[Option<&Arg<'_>>],
         work: impl Fn(&dyn Backend, Args<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
+        if self.is_capturing() {
+            self.record(op, args, Box::new(work))
+        } else {
+            self.run(op, args, &work)
+        }
+    }
+
+    #[inline]
+    fn check_holds_all(&self, op: &'static str, args: &[Option<&Arg<'_>>]) -> Result<()> {
         for arg in args.iter().flatten() {
             self.check_holds(op, arg)?;
         }
-        if self.is_capturing() {
-            return self.record(args, Box::new(work));
-        }
+        Ok(())
+    }
+
+    fn run(&self, op: &'static str, args: &[Option<&Arg<'_>>], work: &Work) -> Result<()> {
+        self.check_holds_all(op, args)?;
         exclusive(args, || {
             gathered(
                 args.iter().map(|arg| arg.map(|arg| &arg.operand)),
@@ -189,12 +201,8 @@ impl Device {
     }
 
     #[cold]
-    #[allow(clippy::type_complexity)]
-    fn record(
-        &self,
-        args: &[Option<&Arg<'_>>],
-        work: Box<dyn Fn(&dyn Backend, Args<'_>) -> Result<()> + Send + Sync>,
-    ) -> Result<()> {
+    fn record(&self, op: &'static str, args: &[Option<&Arg<'_>>], work: Box<Work>) -> Result<()> {
+        self.check_holds_all(op, args)?;
         RECORDING.with_borrow_mut(|recording| {
             for arg in args.iter().flatten() {
                 let hold = arg
@@ -221,20 +229,24 @@ impl Device {
 impl Arg<'_> {
     /// Runs a copy to or from the host, which no replay then races with.
     pub fn with_host_access<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        exclusive(&[Some(self)], work)
+        with_claims(self.claim().into_iter(), work)
+    }
+
+    /// What graphs hold of this operand, if any does, and whether it is written.
+    #[inline]
+    fn claim(&self) -> Option<(&Hold, bool)> {
+        Some((self.buffer()?.held()?, self.writable))
     }
 }
 
 /// Runs `work` with a claim on each operand that a graph shares.
 #[inline]
 fn exclusive<T>(args: &[Option<&Arg<'_>>], work: impl FnOnce() -> Result<T>) -> Result<T> {
-    fn hold<'a>(arg: &Option<&Arg<'a>>) -> Option<(&'a Hold, bool)> {
-        Some(((*arg)?.buffer()?.held()?, (*arg)?.writable))
-    }
-    if args.iter().all(|arg| hold(arg).is_none()) {
+    let claims = || args.iter().map(|arg| (*arg)?.claim());
+    if claims().all(|claim| claim.is_none()) {
         return work();
     }
-    gathered(args.iter().map(hold), |holds| {
+    gathered(claims(), |holds| {
         // An op in place names its output twice, and must not wait for itself.
         let firsts = holds.iter().enumerate().filter_map(|(i, claim)| {
             let (hold, write) = (*claim)?;
@@ -250,14 +262,17 @@ fn exclusive<T>(args: &[Option<&Arg<'_>>], work: impl FnOnce() -> Result<T>) -> 
 
 /// Lends the items as a slice, from the stack where they fit.
 #[inline]
-fn gathered<T, R>(
-    mut items: impl ExactSizeIterator<Item = Option<T>>,
+fn gathered<T: Copy, R>(
+    items: impl ExactSizeIterator<Item = Option<T>>,
     then: impl FnOnce(&[Option<T>]) -> R,
 ) -> R {
-    let (inline, spilled): ([_; INLINE_ARGS], Vec<_>);
+    let (mut inline, spilled): (_, Vec<_>);
     let len = items.len();
     then(if len <= INLINE_ARGS {
-        inline = std::array::from_fn(|_| items.next().flatten());
+        inline = [None; INLINE_ARGS];
+        for (place, item) in inline.iter_mut().zip(items) {
+            *place = item;
+        }
         &inline[..len]
     } else {
         spilled = items.collect();

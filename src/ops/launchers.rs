@@ -7,6 +7,12 @@ use crate::table::{KernelLibrary, Stream};
 use crate::tensor::{Tensor, View};
 use crate::{Error, Result};
 
+/// The most pointers that a launcher takes.
+const MAX_POINTERS: usize = 5;
+
+/// Calls a launcher, and returns its status.
+type Launch = dyn Fn(Args<'_>, Stream) -> i32 + Send + Sync;
+
 /// A launcher, with the sizes that follow its pointers.
 pub(super) enum Launcher {
     /// `n`
@@ -42,11 +48,11 @@ pub(super) unsafe fn launch(
             let symbol = stringify!($symbol);
             let function = library.launchers().$symbol().map_err(|_| Skip::Missing(symbol))?;
             let $sizes = fit(views, $given)?;
-            submit(device, op, symbol, views, None$(.or(Some($scratch)))?, move |args, stream| {
+            submit(device, op, symbol, views, None$(.or(Some($scratch)))?, Box::new(move |args, stream| {
                 // SAFETY: `fit` found contiguous f32 operands, the caller matched the sizes to
                 // them, and whoever attached the library vouched for its launchers.
                 unsafe { function($(args[$place].address().cast(),)* $($scalars,)* stream) }
-            })
+            }))
         }};
     }
 
@@ -110,33 +116,45 @@ pub(super) unsafe fn launch(
 
 /// Checks what every launcher assumes, and narrows the sizes to C's `int`.
 fn fit<const N: usize>(views: &[&View<'_>], sizes: [usize; N]) -> Result<[i32; N], Skip> {
+    match misfit(views, &sizes) {
+        Some(why) => Err(Skip::Unfit(why)),
+        None => Ok(sizes.map(|size| size as i32)),
+    }
+}
+
+fn misfit(views: &[&View<'_>], sizes: &[usize]) -> Option<&'static str> {
     let outputs = || {
         views
             .iter()
             .filter(|view| view.0.writable)
             .map(|view| view.0.operand.handle)
     };
-    let empty = views
+    let empty = writes_nothing(views);
+    let mut lengths = views
         .iter()
-        .all(|view| !view.0.writable || view.layout().is_empty());
-    let mut lengths = views.iter().map(|view| view.layout().len()).chain(sizes);
-    Err(Skip::Unfit(
-        if views.iter().any(|view| view.dtype() != DType::F32) {
-            "launchers take only f32"
-        } else if views.iter().any(|view| !view.layout().is_contiguous()) {
-            "launchers take only contiguous operands, without broadcasting"
-        } else if lengths.any(|len| i32::try_from(len).is_err()) {
-            "launchers count elements in 32 bits"
-        } else if !empty
-            && outputs()
-                .enumerate()
-                .any(|(i, handle)| outputs().take(i).any(|other| other == handle))
-        {
-            "launchers do not work in place"
-        } else {
-            return Ok(sizes.map(|size| size as i32));
-        },
-    ))
+        .map(|view| view.layout().len())
+        .chain(sizes.iter().copied());
+    Some(if views.iter().any(|view| view.dtype() != DType::F32) {
+        "launchers take only f32"
+    } else if views.iter().any(|view| !view.layout().is_contiguous()) {
+        "launchers take only contiguous operands, without broadcasting"
+    } else if lengths.any(|len| i32::try_from(len).is_err()) {
+        "launchers count elements in 32 bits"
+    } else if !empty
+        && outputs()
+            .enumerate()
+            .any(|(i, handle)| outputs().take(i).any(|other| other == handle))
+    {
+        "launchers do not work in place"
+    } else {
+        return None;
+    })
+}
+
+fn writes_nothing(views: &[&View<'_>]) -> bool {
+    views
+        .iter()
+        .all(|view| !view.0.writable || view.layout().is_empty())
 }
 
 /// `scratch` is the length of one more output, which the launcher writes and nothing reads.
@@ -146,21 +164,17 @@ fn submit(
     symbol: &'static str,
     views: &[&View<'_>],
     scratch: Option<usize>,
-    call: impl Fn(Args<'_>, Stream) -> i32 + Send + Sync + 'static,
+    call: Box<Launch>,
 ) -> Result<()> {
-    let empty = views
-        .iter()
-        .all(|view| !view.0.writable || view.layout().is_empty());
+    let empty = writes_nothing(views);
     let mut scratch = scratch
         .map(|len| Tensor::alloc(device, DType::F32, &[len], false))
         .transpose()?;
     let scratch = scratch.as_mut().map(Tensor::fresh_mut);
-    let args: Vec<_> = views
-        .iter()
-        .copied()
-        .chain(&scratch)
-        .map(|view| Some(&view.0))
-        .collect();
+    let mut args = [None; MAX_POINTERS];
+    for (place, view) in views.iter().copied().chain(&scratch).enumerate() {
+        args[place] = Some(&view.0);
+    }
     let owner = device.clone();
     device.submit(op.name(), &args, move |backend, args| {
         // A CUDA launcher would ask for an empty grid, which is an error.
