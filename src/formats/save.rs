@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -85,21 +86,48 @@ fn replace(path: &Path, write: impl Fn(&File) -> io::Result<()>) -> io::Result<(
         return write(&File::create(path)?);
     }
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    // `make_in`, because a plain temporary file would be readable by its owner alone.
-    let staged = tempfile::Builder::new().make_in(target.parent().unwrap_or(&target), |name| {
-        File::create_new(name)
-    })?;
+    let (file, mut staged) = Staged::beside(&target)?;
     if let Some(old) = &old {
         // Before any data is in it. A file system without permissions refuses, and has none to keep.
-        let _ = staged.as_file().set_permissions(old.permissions());
+        let _ = file.set_permissions(old.permissions());
     }
-    write(staged.as_file())?;
+    write(&file)?;
     if old.is_some() {
         // The name could otherwise reach the disk before the data, and a crash lose both versions.
-        staged.as_file().sync_data()?;
+        file.sync_data()?;
     }
-    staged
-        .persist(&target)
-        .map(drop)
-        .map_err(|failure| failure.error)
+    fs::rename(&staged.path, &target)?;
+    staged.renamed = true;
+    Ok(())
+}
+
+/// The name of a file that is removed unless it was renamed. A crate for this would add a
+/// twentieth to the library's build time.
+struct Staged {
+    path: PathBuf,
+    renamed: bool,
+}
+
+impl Staged {
+    fn beside(target: &Path) -> io::Result<(File, Self)> {
+        // Each `RandomState` has keys of its own, which no other process can guess.
+        let random = RandomState::new().hash_one(std::process::id());
+        let path = target.with_file_name(format!(".dlkern-{random:016x}"));
+        Ok((
+            File::create_new(&path)?,
+            Self {
+                path,
+                renamed: false,
+            },
+        ))
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if !self.renamed {
+            // The error that led here is the one to report.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
 }

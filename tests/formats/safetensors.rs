@@ -295,6 +295,20 @@ fn saving_over_a_mapped_file_keeps_its_tensors_its_link_and_its_permissions() {
     assert_eq!(mode(&folder.path("new")), usual);
 }
 
+#[test]
+fn a_save_that_fails_midway_leaves_the_old_file_and_no_other() {
+    let (folder, device) = (Folder::new(), cpu());
+    let target = folder.write("target", sample(0));
+    let tensor = Tensor::from_slice(&device, &[1.0f32; 4], &[2, 2]).unwrap();
+    let tensor = tensor.transpose(0, 1).unwrap();
+    // A capture refuses to read a strided tensor, by which time the header is written.
+    let saved = device.capture(|| save_safetensors(&target, &[("new", &tensor)]));
+
+    assert!(saved.unwrap_err().to_string().contains("capture"));
+    assert_eq!(fs::read(&target).unwrap(), sample(0));
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 1);
+}
+
 #[cfg(unix)]
 #[test]
 fn saving_to_a_pipe_writes_through_it() {
