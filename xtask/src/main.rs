@@ -1,6 +1,7 @@
 //! The project's chores: `cargo xtask --help` lists them.
 
 mod bench;
+mod bench_build;
 mod cpu_library;
 mod cross;
 mod dlpack;
@@ -75,11 +76,16 @@ enum Task {
     Bench(bench::Arguments),
     /// Check the quantised formats against the gguf package and native ggml.
     CheckQuant(bench::QuantArguments),
-    /// Time the loader beside libloading, libffi and cudarc.
+    /// Time the loader beside libloading and libffi.
     BenchLoader {
         /// Run only these parts.
-        #[arg(value_parser = ["calls", "open", "build"])]
+        #[arg(value_parser = ["calls", "open"])]
         parts: Vec<String>,
+    },
+    /// Measure the CPU time of a cold release build, beside a peer's.
+    BenchBuild {
+        #[arg(default_value = "candle")]
+        peer: bench_build::Peer,
     },
 }
 
@@ -119,6 +125,7 @@ fn main() -> Result<()> {
         Task::Fuzz { seconds } => fuzz::run_for(seconds),
         Task::Bench(arguments) => bench::bench(&arguments),
         Task::CheckQuant(arguments) => bench::check_quant(&arguments),
+        Task::BenchBuild { peer } => bench_build::compare(peer),
         Task::BenchLoader { parts } => {
             shell::apt(&["libffi-dev"])?;
             let package = [

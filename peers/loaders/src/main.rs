@@ -1,6 +1,5 @@
-//! Times dlkern's loader beside its peers. `cargo xtask bench-loader [calls|open|build]` runs it.
+//! Times dlkern's loader beside its peers. `cargo xtask bench-loader [calls|open]` runs it.
 
-mod build;
 mod calls;
 mod open;
 
@@ -19,11 +18,7 @@ fn main() {
         "{:44}{:>12}{:>24}{:>14}",
         "", "dlkern", "peer", "dlkern / peer"
     );
-    let parts = [
-        ("calls", calls::run as fn(&Path)),
-        ("open", open::run),
-        ("build", build::run),
-    ];
+    let parts = [("calls", calls::run as fn(&Path)), ("open", open::run)];
     for (name, part) in parts {
         if arguments.is_empty() || arguments.iter().any(|wanted| wanted == name) {
             part(folder.path());
