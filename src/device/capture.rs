@@ -247,13 +247,15 @@ fn exclusive<T>(args: &[Option<&Arg<'_>>], work: impl FnOnce() -> Result<T>) -> 
         return work();
     }
     gathered(claims(), |holds| {
-        // An op in place names its output twice, and must not wait for itself.
+        // An op may name a buffer twice, in place or as two parts, and must not wait for itself.
         let firsts = holds.iter().enumerate().filter_map(|(i, claim)| {
-            let (hold, write) = (*claim)?;
-            let repeated = holds[..i]
+            let (hold, _) = (*claim)?;
+            let same = |other: &Hold| std::ptr::eq(other, hold);
+            let repeated = holds[..i].iter().flatten().any(|(other, _)| same(other));
+            let write = holds
                 .iter()
                 .flatten()
-                .any(|(other, _)| std::ptr::eq(*other, hold));
+                .any(|&(other, write)| write && same(other));
             (!repeated).then_some((hold, write))
         });
         with_claims(firsts, work)
@@ -278,4 +280,40 @@ fn gathered<T: Copy, R>(
         spilled = items.collect();
         &spilled
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Home;
+    use super::*;
+    use crate::backend::Operand;
+    use crate::data::{DType, Layout};
+
+    #[test]
+    fn a_buffer_that_an_op_reads_and_writes_is_claimed_as_written() -> Result<()> {
+        let buffer = Device::cpu()?.alloc(4, true)?;
+        let _graph = buffer.share();
+        let input = Arg {
+            operand: Operand {
+                handle: buffer.handle,
+                dtype: DType::F32,
+                layout: Layout::contiguous(&[1])?,
+            },
+            home: Home::Buffer(&buffer),
+            writable: false,
+        };
+        let output = Arg {
+            writable: true,
+            ..input
+        };
+        let can_read_during = |args: [&Arg<'_>; 2]| {
+            exclusive(&args.map(Some), || {
+                Ok(input.with_host_access(|| Ok(())).is_ok())
+            })
+        };
+        assert!(!can_read_during([&input, &output])?);
+        assert!(!can_read_during([&output, &input])?);
+        assert!(can_read_during([&input, &input])?);
+        Ok(())
+    }
 }
