@@ -13,9 +13,11 @@ pub(in crate::backend::cpu) struct Scalar([u32; LANES]);
 /// `std::array::from_fn` for plain values, at a fraction of its time to compile.
 #[inline(always)]
 fn from_fn<T: Copy + Default, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
-    let mut values = [T::default(); N];
-    for i in 0..N {
+    let (mut values, mut i) = ([T::default(); N], 0);
+    // Not a range, each step of which is a call in a debug build.
+    while i < N {
         values[i] = value(i);
+        i += 1;
     }
     values
 }
