@@ -50,8 +50,9 @@ pub(super) trait Simd: Copy {
     /// Whether [`dot_i8_square`](Self::dot_i8_square) exists.
     const SQUARES: bool = false;
 
-    /// Runs the body of [`brief!`].
-    #[inline(always)]
+    /// Runs the body of [`brief!`]. Unoptimised, each inlined one would add to the stack frame.
+    #[cfg_attr(debug_assertions, inline)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn brief<R>(body: impl FnOnce() -> R) -> R {
         body()
     }
