@@ -16,9 +16,8 @@ use crate::{Result, Tensor};
 /// Writes named tensors, from any device and with any strides, as a safetensors file.
 ///
 /// A quantised tensor is written as u8, with the bytes of a row as its last axis, which
-/// [`Tensor::as_blocks`] reads back. An existing file
-/// is replaced only once the new one is whole, so tensors that are mapped from it stay valid. It
-/// keeps its permissions.
+/// [`Tensor::as_blocks`] reads back. An existing file is replaced only once the new one is whole, so
+/// tensors that are mapped from it stay valid. It keeps its permissions.
 pub fn save_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &Tensor)]) -> Result<()> {
     save(path.as_ref(), tensors)
 }

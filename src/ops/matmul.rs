@@ -166,7 +166,6 @@ impl Weight {
     }
 
     /// `[N, K]`
-
     pub fn shape(&self) -> &[usize] {
         self.tensor.shape()
     }

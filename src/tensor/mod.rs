@@ -186,13 +186,12 @@ impl View<'_> {
     /// Copies the view into a contiguous tensor on `device`. It must be on that device, or the host.
     pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
         if self.device() == DeviceId::Cpu && device.id() != DeviceId::Cpu {
-            return match self.host_bytes() {
-                // SAFETY: the range is written host memory, which nothing writes while it is borrowed.
-                Ok(bytes) => {
-                    Tensor::from_bytes(device, self.dtype(), self.shape(), unsafe { &*bytes })
-                }
-                Err(_) => self.to_tensor(&Device::cpu()?)?.to_device(device),
+            let Ok(bytes) = self.host_bytes() else {
+                return self.copied(&Device::cpu()?)?.to_device(device);
             };
+            // SAFETY: the range is written host memory, which nothing writes while it is borrowed.
+            let bytes = unsafe { &*bytes };
+            return Tensor::from_bytes(device, self.dtype(), self.shape(), bytes);
         }
         device.check_holds("to_tensor", &self.0)?;
         self.copied(device)
