@@ -14,7 +14,7 @@ use super::{Problem, even_pieces};
 use crate::Result;
 use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::rows::Rows;
-use crate::backend::cpu::simd::{LANES, WIDE};
+use crate::backend::cpu::simd::{LANES, VECTOR, WIDE};
 use crate::backend::cpu::{Cpu, Isa};
 
 /// What a thread aims to keep packed from one task to the next: its share of the last-level cache.
@@ -281,6 +281,10 @@ impl Cpu {
                 );
             }
             for first in (0..lanes).step_by(LANES) {
+                // `store_lanes` reads whole sixteens of rows, of which a block is made.
+                const { assert!((2 * TILE_ROWS).is_multiple_of(LANES)) };
+                let padding_bytes = VECTOR * (rows.next_multiple_of(LANES) - rows);
+                sums.at(first / LANES, rows).write_bytes(0, padding_bytes);
                 let to = Lanes::new(lanes - first, |lane| out.row(first + lane));
                 pack::store_lanes(
                     self.features,

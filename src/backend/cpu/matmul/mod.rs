@@ -186,6 +186,11 @@ impl Cpu {
                             out: sums,
                         }
                         .run(self.features, word);
+                        // `store_rows` reads whole vectors.
+                        for row in 0..y_rows {
+                            let end = sums.row(row).start.add(4 * count);
+                            end.write_bytes(0, 4 * (count.next_multiple_of(LANES) - count));
+                        }
                     } else {
                         (0..y_rows).for_each(|row| {
                             sums.row(row)

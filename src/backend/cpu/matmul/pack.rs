@@ -292,7 +292,7 @@ pub unsafe fn stage_rows(
     }
 }
 
-/// Writes `rows` rows of `width` lanes to `out`, plus `bias`.
+/// Writes `rows` rows of `width` lanes to `out`, plus `bias`. The last strip is initialised whole.
 pub unsafe fn store_rows(
     features: Features,
     out: Rows,
@@ -324,7 +324,7 @@ pub unsafe fn store_rows(
 }
 
 /// Writes each lane of a strip with `len` rows to a row of `out`, times its factor, plus `bias`.
-/// The strip has room for a multiple of sixteen rows.
+/// The strip is initialised up to a multiple of sixteen rows.
 pub unsafe fn store_lanes(
     features: Features,
     out: &Lanes,
