@@ -41,15 +41,15 @@ impl OpenClQueue {
     /// cannot is refused here, where `auto` passes over it, and not at its first op.
     pub fn open(info: &'static DeviceInfo) -> Result<&'static Self> {
         // Each new attempt would take as long, and leave another context behind.
-        static REFUSED: Mutex<Vec<(&DeviceInfo, Error)>> = Mutex::new(Vec::new());
+        static REFUSED: Mutex<Vec<(&OpenClQueue, Error)>> = Mutex::new(Vec::new());
         let mut refused = lock(&REFUSED);
-        if let Some((_, why)) = refused.iter().find(|(other, _)| *other == info) {
+        if let Some((_, why)) = refused.iter().find(|(other, _)| other.info == info) {
             return Err(why.clone());
         }
         let queue = Self::new(info)?;
         queue
             .builtin(&Builtin::COPY)
-            .inspect_err(|why| refused.push((info, why.clone())))?;
+            .inspect_err(|why| refused.push((queue, why.clone())))?;
         Ok(queue)
     }
 
