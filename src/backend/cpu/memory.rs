@@ -18,6 +18,7 @@ const LINE: usize = 64;
 /// in takes longer than most ops.
 const MAPPED_FROM: usize = 128 << 10;
 /// From this size a block is worth huge pages.
+#[cfg(target_os = "linux")]
 const HUGE_FROM: usize = 4 << 20;
 /// The most that is kept for reuse, in bytes and in blocks.
 const CACHE_LIMIT: (usize, usize) = (256 << 20, 32);
