@@ -59,6 +59,7 @@ fn dylib(cpu: u32, build: &str) -> Vec<u8> {
     bytes
 }
 
+#[cfg(target_os = "linux")]
 pub fn fat(slices: &[&[u8]]) -> Vec<u8> {
     fat_file(slices, false)
 }

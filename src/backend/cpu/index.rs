@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Cpu;
+use super::memory::Scratch;
 use super::rows::{Rows, each_span};
 use super::simd::{VECTOR, WIDE, on_isa, prefetch};
 use crate::backend::Operand;
@@ -50,31 +51,28 @@ pub(super) unsafe fn checked(
     }
 }
 
-/// Gathers rows of one element. Random reads defeat the processor's prefetcher, so this asks for
-/// the slab at `next` meanwhile.
-unsafe fn pick<T: Copy>(
-    to: Rows,
-    from: Rows,
-    indices: Rows,
-    picks: Range<usize>,
-    len: usize,
-    next: *const u8,
-) -> Result<()> {
-    for i in picks {
-        if i * VECTOR < len * from.row_bytes {
-            prefetch(next.wrapping_add(i * VECTOR));
-        }
-        // SAFETY: the caller's promise, and the check.
+/// Gathers rows of one element, from the byte `offsets`. Random reads defeat the processor's
+/// prefetcher, so this asks for the `next` slab's lines meanwhile.
+unsafe fn pick<T: Copy>(to: Rows, from: Rows, offsets: &[usize], mut next: Range<*const u8>) {
+    const RUN: usize = 8;
+    let (step, mut to) = (to.row_bytes, to.start);
+    let mut copy = |offset: usize| {
+        // SAFETY: the caller's promise.
         unsafe {
-            let value = from
-                .row(checked("gather", indices, i, len, true)?)
-                .start
-                .cast::<T>()
-                .read();
-            to.row(i).start.cast::<T>().write(value);
+            to.cast::<T>()
+                .write(from.start.add(offset).cast::<T>().read())
+        };
+        to = to.wrapping_add(step);
+    };
+    let (runs, rest) = offsets.as_chunks::<RUN>();
+    for run in runs {
+        if next.start < next.end {
+            (0..RUN / 4).for_each(|line| prefetch(next.start.wrapping_add(line * VECTOR)));
+            next.start = next.start.wrapping_add(RUN / 4 * VECTOR);
         }
+        run.iter().copied().for_each(&mut copy);
     }
-    Ok(())
+    rest.iter().copied().for_each(copy);
 }
 
 impl Cpu {
@@ -87,7 +85,25 @@ impl Cpu {
         let (&[outer, count, inner], len) = (out.shape(), a.shape()[1]) else {
             unreachable!("three axes")
         };
-        let indices = Rows::of(indices, 0);
+        let (indices, size) = (Rows::of(indices, 0), a.dtype.block_bytes());
+        // Single elements are too quick to check the indices again for each slab.
+        let scratch = (inner == 1 && matches!(size, 2 | 4))
+            .then(|| Scratch::new(count.saturating_mul(size_of::<usize>())))
+            .transpose()?;
+        let row_bytes = Rows::of(a, 0).row_bytes;
+        let offsets = match &scratch {
+            // SAFETY: there are `count` indices, and as many offsets are written before they are read.
+            Some(scratch) => unsafe {
+                let start = scratch.start().cast::<usize>();
+                for i in 0..count {
+                    start
+                        .add(i)
+                        .write(checked("gather", indices, i, len, true)? * row_bytes);
+                }
+                Some(std::slice::from_raw_parts(start, count))
+            },
+            None => None,
+        };
         self.for_each(outer * count, 4 + inner / 8, &|mut tasks| {
             while !tasks.is_empty() {
                 let (slab, first) = (tasks.start / count, tasks.start % count);
@@ -95,18 +111,26 @@ impl Cpu {
                 tasks.start += picks.len();
                 let [to, from] =
                     [out, a].map(|operand| Rows::of(operand, slab * operand.strides()[0]));
-                let next = from.start.wrapping_add(a.dtype.bytes(a.strides()[0]));
+                let next = from
+                    .start
+                    .wrapping_add(a.dtype.bytes(a.strides()[0]))
+                    .cast_const();
+                let next = next..next.wrapping_add(len * row_bytes);
                 // SAFETY: each index is checked, and both rows have `inner` elements.
                 unsafe {
-                    match (inner, a.dtype.block_bytes()) {
-                        (1, 4) => pick::<u32>(to, from, indices, picks, len, next),
-                        (1, 2) => pick::<u16>(to, from, indices, picks, len, next),
-                        _ => picks.into_iter().try_for_each(|i| {
+                    match (offsets, size) {
+                        (Some(offsets), 4) => {
+                            pick::<u32>(to.row(first), from, &offsets[picks], next)
+                        }
+                        (Some(offsets), _) => {
+                            pick::<u16>(to.row(first), from, &offsets[picks], next)
+                        }
+                        (None, _) => picks.into_iter().try_for_each(|i| {
                             let from = from.row(checked("gather", indices, i, len, true)?);
                             self.convert_rows([to.row(i), from], 1, inner)
-                        }),
+                        })?,
                     }
-                }?;
+                }
             }
             Ok(())
         })

@@ -7,7 +7,7 @@ use half::f16;
 
 use super::per_format;
 use crate::backend::cpu::Cpu;
-use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide, on_isa};
+use crate::backend::cpu::simd::{LANES, Simd, WIDE, Wide, on_isa, prefetch};
 use crate::data::Quant;
 use crate::data::blocks::{BlockSpec, Codes, Field, Plane, Scale};
 
@@ -20,7 +20,7 @@ const MAX_GROUPS: usize = BATCH / LANES;
 /// Adding this leaves no bit for a fraction, and the integer in the low bits.
 const ROUNDER: f32 = (3 << 22) as f32;
 
-/// Packs `values`, which are whole blocks, into `out`. `format` must be one that `can_quantize`.
+/// Packs `values`, which are whole blocks, into the zeros of `out`. `format` must be one that `can_quantize`.
 ///
 /// A block with a value that is not finite reads back with no finite value.
 pub(super) fn encode(cpu: &Cpu, format: Quant, values: &[f32], out: &mut [u8]) {
@@ -63,7 +63,9 @@ fn all_finite<S: Simd>(values: &[f32]) -> bool {
 #[inline(always)]
 fn encode_batch<S: Simd, const F: usize>(values: &[f32], out: &mut [u8]) {
     let spec = spec::<F>();
-    out.fill(0);
+    for line in values.chunks(LANES) {
+        prefetch(line.as_ptr().wrapping_add(4 * BATCH).cast());
+    }
     let mut lines = [Line::default(); MAX_GROUPS];
     let (Scale::Half(at) | Scale::Exponent(at) | Scale::E4m3(at)) = spec.scale;
     for (index, block) in out.chunks_exact_mut(spec.bytes).enumerate() {
@@ -385,6 +387,9 @@ fn placed(field: Field, bits: u8, from: usize) -> u8 {
 
 #[inline(always)]
 fn put_plane(block: &mut [u8], plane: Plane, codes: &[u8], from: usize) {
+    if plane.bits == 8 {
+        return block[plane.at..][..codes.len()].copy_from_slice(codes);
+    }
     if (plane.bits, plane.span) == (1, 1) {
         for (byte, &eight) in block[plane.at..].iter_mut().zip(codes.as_chunks().0) {
             // The product gathers one bit of each byte in its top byte.

@@ -9,7 +9,7 @@ mod product;
 
 pub(super) use decode::dequantize;
 
-use super::rows::Rows;
+use super::rows::{Kind, Rows};
 use super::{Cpu, elementwise};
 use crate::data::Quant;
 
@@ -48,11 +48,16 @@ pub(super) unsafe fn quantize(
             // SAFETY: both rows have this piece, which is whole blocks. Its bytes are set before
             // they are borrowed.
             unsafe {
-                let staged = Rows::floats(values.as_mut_ptr().cast(), 0);
-                elementwise::convert(cpu, [staged, a.row(row).column(start)], 1, len);
+                let mut from = a.row(row).column(start);
+                if from.kind != Kind::F32 {
+                    let staged = Rows::floats(values.as_mut_ptr().cast(), 0);
+                    elementwise::convert(cpu, [staged, from], 1, len);
+                    from = staged;
+                }
+                let values = std::slice::from_raw_parts(from.start.cast(), len);
                 to.write_bytes(0, out.dtype.bytes(len));
                 let blocks = std::slice::from_raw_parts_mut(to, out.dtype.bytes(len));
-                encode::encode(cpu, format, &values[..len], blocks);
+                encode::encode(cpu, format, values, blocks);
             }
         }
     }
