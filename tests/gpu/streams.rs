@@ -228,6 +228,10 @@ fn an_adopted_tensor_replays_on_the_hosts_stream_and_is_given_back_last() {
         let (graph, doubled) = device.capture(|| input.add(&input)).unwrap();
         drop(input);
         host.device.sync().unwrap();
+        host.send(stream, x, &[0.5; LEN]);
+        graph.replay().unwrap();
+        assert_eq!(values(doubled.to_device(&host.device)), [1.0; LEN]);
+
         host.send(stream, x, &[5.0, 6.0, 7.0, 8.0]);
         graph.replay().unwrap();
         assert_eq!(Arc::strong_count(&alive), 2);

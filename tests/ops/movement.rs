@@ -191,6 +191,14 @@ fn gather_along_any_axis() {
     }
 }
 
+#[test]
+fn threads_split_a_gather_of_single_elements_within_its_rows() {
+    let indices = picks(DType::I64, &[3001], -50..50);
+    for dtype in [DType::F32, DType::BF16] {
+        check_gather(&Data::numbered(dtype, &[2, 50]), &indices, 1);
+    }
+}
+
 fn check_scatter(dtype: DType, added: DType, [rows, count, dim]: [usize; 3]) {
     let (a, b) = (
         Data::random(dtype, &[rows, dim]),
