@@ -99,23 +99,7 @@ pub fn add_rms_norm<'a, 'b, 'c, 'd, 'e>(
     per_element(op, "weight", &weight, a)?;
     let out = out.expect(device, op, a.dtype(), a.shape())?;
     let dtype = sum.float_or(a.dtype());
-    let sum = sum
-        .expect(device, op, dtype, a.shape())
-        .map_err(|error| match error {
-            Error::Shape { op, problem } => Error::shape(op, problem.replace("`out`", "`sum`")),
-            Error::DType {
-                op,
-                found,
-                expected,
-                ..
-            } => Error::DType {
-                op,
-                operand: "sum",
-                found,
-                expected,
-            },
-            other => other,
-        })?;
+    let sum = sum.expect_as("sum", device, op, dtype, a.shape())?;
 
     let (mut call, kernel) = (Call::new(device, op), kernel(op, Norm::Rms, eps)?);
     let views = [

@@ -98,6 +98,19 @@ impl<'a> Output<'a> {
         dtype: DType,
         shape: &[usize],
     ) -> Result<&View<'a>> {
+        self.expect_as("out", device, op, dtype, shape)
+    }
+
+    /// As [`expect`](Self::expect), for an output that errors call `name`.
+    #[inline(always)]
+    pub(super) fn expect_as(
+        &mut self,
+        name: &'static str,
+        device: &Device,
+        op: Op,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<&View<'a>> {
         if let Some(slot) = self.slot.take() {
             return Ok(self.view.insert(
                 slot.insert(Tensor::alloc(device, dtype, shape, false)?)
@@ -105,11 +118,11 @@ impl<'a> Output<'a> {
             ));
         }
         let out = self.existing()?;
-        has_dtype(op, "out", out, out.dtype() == dtype, dtype.name())?;
+        has_dtype(op, name, out, out.dtype() == dtype, dtype.name())?;
         ensure!(
             op,
             out.shape().iter().eq(shape),
-            "the result is {shape:?}, but `out` is {:?}",
+            "the result is {shape:?}, but `{name}` is {:?}",
             out.shape()
         );
         Ok(out)

@@ -122,3 +122,16 @@ fn data_never_changes_device_unasked() {
         }
     }
 }
+
+#[test]
+fn a_second_output_is_called_by_its_own_name() {
+    let (a, weight) = (t(&[2, 3]), t(&[3]));
+    let with = |mut sum: Tensor| {
+        ops::add_rms_norm(a.device(), &a, &a, &weight, 1e-6, &mut t(&[2, 3]), &mut sum)
+    };
+    assert_eq!(
+        messages![with(t(&[3, 2])), with(of(DType::I64, &[2, 3]))],
+        "add_rms_norm: the result is [2, 3], but `sum` is [3, 2]\n\
+         add_rms_norm: `sum` is i64, but must be f32"
+    );
+}

@@ -20,6 +20,10 @@ pub struct BundleArgs {
     profile: String,
 }
 
+fn copy_stripped(from: &Path, to: &Path) -> Result<()> {
+    run(Command::new("strip").arg(from).arg("-o").arg(to))
+}
+
 /// Builds with `arguments`, and copies the executables called `names` to `folder`.
 fn collect(folder: &Path, profile: &str, arguments: &[&str], names: &[&str]) -> Result<()> {
     let mut build = cargo();
@@ -36,10 +40,7 @@ fn collect(folder: &Path, profile: &str, arguments: &[&str], names: &[&str]) -> 
             message["executable"].as_str(),
         ) && names.contains(&name)
         {
-            run(Command::new("strip")
-                .arg(file)
-                .arg("-o")
-                .arg(folder.join(name)))?;
+            copy_stripped(Path::new(file), &folder.join(name))?;
         }
     }
     ensure!(
@@ -71,10 +72,7 @@ pub fn bundle(BundleArgs { profile }: &BundleArgs) -> Result<()> {
         Some(&folder.join("libkernels-cuda.so")),
         &ARCHITECTURES.map(String::from),
     )?;
-    run(Command::new("strip")
-        .arg(dlpack::library(profile)?)
-        .arg("-o")
-        .arg(folder.join("libdlpack.so")))?;
+    copy_stripped(&dlpack::library(profile)?, &folder.join("libdlpack.so"))?;
     fs::copy(dlpack::script(), folder.join("check_dlpack.py"))?;
     fs::copy(root().join("xtask/src/gpu/run.sh"), folder.join("run.sh"))?;
     run(Command::new("cp")
